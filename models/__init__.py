@@ -1,0 +1,1 @@
+"""One TOML file per model family. Installed as `thermo_engine.models`."""

@@ -1,0 +1,1 @@
+"""A paged-KV decoding engine with a per-head attention temperature."""

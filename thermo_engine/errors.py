@@ -1,0 +1,9 @@
+"""The errors meant for users. Each message is one line: the cause, then the way out."""
+
+
+class ThermoError(Exception):
+    """Something went wrong that the user can act on. The command line exits with status 1."""
+
+
+class InputError(ThermoError, ValueError):
+    """An argument, file or checkpoint cannot be used as given. The command line exits with status 2."""
