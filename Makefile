@@ -1,0 +1,48 @@
+PYTHON ?= python
+CPP = $(shell find csrc -name '*.cpp')
+HEADERS = $(shell find csrc -name '*.h')
+COMPILE = -std=c++17 -ffp-contract=off -fno-math-errno -pthread -Wall -Wextra -Werror -shared -fPIC -fvisibility=hidden
+PYBIND = -isystem $(shell $(PYTHON) -c 'import pybind11; print(pybind11.get_include())')
+NATIVE = $(PYBIND) -isystem $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
+OTHER_BUILD = $(PYTHON) -m pytest -p tests.kernels.other_build
+ARM = build/arm-root
+
+.PHONY: test lint test-bf16 test-neon test-asan
+
+test:
+	$(PYTHON) -m pytest
+
+lint:
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(dir $(shell $(PYTHON) -c 'import sys; print(sys.executable)'))clang-format --dry-run --Werror $(CPP) $(HEADERS)
+
+# The AVX-512 BF16 path on a CPU with only AVX-512F and BW: its one missing instruction is replaced by two FMAs.
+test-bf16: build/bf16/_cpu.so
+	KERNELS_BUILD=build/bf16 $(OTHER_BUILD) tests/kernels tests/api/test_real_weights.py -k 'avx512_bf16 or default_dtype'
+
+# Needs Debian's qemu-user and g++-aarch64-linux-gnu.
+test-neon: build/neon/_cpu.so
+	KERNELS_BUILD=build/neon KERNELS_PYTHON='qemu-aarch64 -L $(ARM) $(ARM)/usr/bin/python3' \
+		$(OTHER_BUILD) tests/kernels -m 'not in_process' -k 'not reference'
+
+test-asan: build/asan/_cpu.so
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 KERNELS_BUILD=build/asan \
+		$(OTHER_BUILD) --capture=sys tests/kernels tests/api/test_oracle.py tests/api/test_batching.py -k 'not reference'
+
+build/bf16/_cpu.so: $(CPP) $(HEADERS)
+	mkdir -p $(@D)
+	$(CXX) $(COMPILE) $(NATIVE) -O3 -DTHERMO_EMULATE_BF16 $(CPP) -o $@
+
+build/asan/_cpu.so: $(CPP) $(HEADERS)
+	mkdir -p $(@D)
+	$(CXX) $(COMPILE) $(NATIVE) -O1 -g1 -DTHERMO_EMULATE_BF16 -fsanitize=address,undefined -fno-sanitize-recover=all $(CPP) -o $@
+
+build/neon/_cpu.so: $(CPP) $(HEADERS) | $(ARM)/usr/lib/python3/dist-packages/numpy
+	mkdir -p $(@D)
+	aarch64-linux-gnu-g++ $(COMPILE) $(PYBIND) -isystem $$(echo $(ARM)/usr/include/python3*) -idirafter $(ARM)/usr/include -O3 $(CPP) -o $@
+
+$(ARM)/usr/lib/python3/dist-packages/numpy:
+	bash tests/kernels/arm_root.sh $(ARM) $(PYTHON)

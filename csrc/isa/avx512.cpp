@@ -1,0 +1,21 @@
+// AVX-512F: bfloat16 is widened in registers.
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#include "../kernels.h"
+#include "target.h"
+
+THERMO_BEGIN_TARGET("avx512f,fma")
+namespace thermo::avx512 {
+
+using Vec = float __attribute__((vector_size(64)));
+constexpr int kTileRows = 12, kTileVectors = 2;
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+
+#include "../ops/all.h"
+
+}  // namespace thermo::avx512
+THERMO_END_TARGET
+
+const thermo::Kernels thermo::kAvx512 = thermo::avx512::kKernels;
+#endif

@@ -1,0 +1,36 @@
+// AVX-512 BF16: matmuls round their inputs to bfloat16 and use the CPU's dot product of pairs.
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#include "../kernels.h"
+#include "target.h"
+
+#if defined(THERMO_EMULATE_BF16)
+THERMO_BEGIN_TARGET("avx512f,avx512bw,fma")
+#else
+THERMO_BEGIN_TARGET("avx512f,avx512bw,avx512bf16,fma")
+#endif
+namespace thermo::avx512_bf16 {
+
+using Vec = float __attribute__((vector_size(64)));
+using Pairs = uint32_t __attribute__((vector_size(64)));
+constexpr int kTileRows = 12, kTileVectors = 2;
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+
+#define THERMO_DOT_PAIRS
+inline Vec dot_pairs(Pairs a, Pairs b, Vec c) {
+#if defined(THERMO_EMULATE_BF16)
+  // For tests on a CPU without the instruction, which no emulator at hand has either.
+  return multiply_add((Vec)(a << 16), (Vec)(b << 16), multiply_add((Vec)(a >> 16 << 16), (Vec)(b >> 16 << 16), c));
+#else
+  return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+#endif
+}
+
+#include "../ops/all.h"
+
+}  // namespace thermo::avx512_bf16
+THERMO_END_TARGET
+
+const thermo::Kernels thermo::kAvx512Bf16 = thermo::avx512_bf16::kKernels;
+#endif

@@ -1,0 +1,18 @@
+// NEON, which every 64-bit Arm CPU has: bfloat16 is widened in registers.
+#if defined(__aarch64__)
+#include <arm_neon.h>
+
+#include "../kernels.h"
+
+namespace thermo::neon {
+
+using Vec = float __attribute__((vector_size(16)));
+constexpr int kTileRows = 5, kTileVectors = 4;
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return (Vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+
+#include "../ops/all.h"
+
+}  // namespace thermo::neon
+
+const thermo::Kernels thermo::kNeon = thermo::neon::kKernels;
+#endif

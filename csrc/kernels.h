@@ -1,0 +1,168 @@
+// What the kernels take, and the table of them that each instruction set fills in.
+#pragma once
+
+// Every standard header is read here, before any instruction set is switched on, so that no library function is
+// compiled with instructions that the CPU may lack.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <limits>
+#include <type_traits>
+#include <vector>
+
+#include "threads.h"
+
+namespace thermo {
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+inline float widen(float x) { return x; }
+inline float widen(BFloat16 x) {
+  const uint32_t bits = uint32_t{x.bits} << 16;
+  float wide;
+  std::memcpy(&wide, &bits, 4);
+  return wide;
+}
+
+// Rounds to the nearest value, and to the even one on a tie.
+template <class T>
+inline T narrow(float x) {
+  if constexpr (std::is_same_v<T, float>) {
+    return x;
+  } else {
+    uint32_t bits;
+    std::memcpy(&bits, &x, 4);
+    return {static_cast<uint16_t>(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+  }
+}
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kLog2E = 1.4426950408889634f;
+
+// Weights, keys and values are all stored as blocks of kSide × kSide, so that one inner loop multiplies by any of them.
+// A block's depth is the dimension that is summed over. In bfloat16 two depths share a 32-bit word.
+constexpr int kSide = 16, kBlock = kSide * kSide;
+
+template <class T>
+constexpr int block_index(int depth, int column) {
+  return sizeof(T) == 4 ? depth * kSide + column : depth / 2 * 2 * kSide + column * 2 + depth % 2;
+}
+
+// Blocks as [slabs, chunks, 2]: a slab is 2 × kSide output columns, and a chunk is kSide inputs. Padding is zero.
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t slabs, chunks;
+
+  T* block(int64_t slab, int64_t chunk) const { return data + (slab * chunks + chunk) * 2 * kBlock; }
+  T& at(int64_t column, int64_t depth) const {
+    return block(column / (2 * kSide),
+                 depth / kSide)[column / kSide % 2 * kBlock + block_index<T>(depth % kSide, column % kSide)];
+  }
+};
+
+// One layer's blocks as [pages, KV heads, 2, chunks]: a page is kSide tokens, and a chunk is kSide of a head's size.
+// A key is a column of its blocks, and a value is a depth of its blocks. `chunks` is even.
+template <class T>
+struct Cache {
+  T* data;
+  int64_t pages, kv_heads, chunks;
+
+  T* keys(int64_t page, int64_t head) const { return data + (page * kv_heads + head) * 2 * chunks * kBlock; }
+  T* values(int64_t page, int64_t head) const { return keys(page, head) + chunks * kBlock; }
+};
+
+// Where each row of a step stands.
+struct Rows {
+  int64_t count, width;
+  const int32_t *positions, *sequences;  // [count]
+  const int32_t* tables;                 // [sequences, width]
+
+  const int32_t* table(int64_t row) const { return tables + sequences[row] * width; }
+};
+
+struct LinearArgs {
+  int64_t rows, depth, columns;
+  const float* x;     // [rows, depth]
+  const float* bias;  // [slabs × 2 × kSide], or null
+  bool gated;         // Each slab is kSide gate columns and then kSide up columns; the result is their SwiGLU.
+  float* out;         // [rows, columns]
+};
+
+struct NormArgs {
+  int64_t rows, width;
+  float* residual;      // [rows, width]
+  const float* update;  // [rows, width], or null
+  const float* weight;  // [width]
+  float eps;
+  float* out;  // [rows, width]
+};
+
+struct RopeArgs {
+  Rows rows;
+  int64_t heads, head_dim;
+  const float* qkv;              // [rows, (heads + 2 × KV heads) × head_dim]
+  const float *cos, *sin;        // [rows, head_dim / 2]
+  const float *q_norm, *k_norm;  // [head_dim], or null
+  bool norm_first;
+  float eps;
+  float* q;  // [rows, heads, head_dim]
+};
+
+struct AttentionArgs {
+  Rows rows;
+  int64_t heads, head_dim;
+  const float* q;    // [rows, heads, head_dim]
+  const float* tau;  // [rows, heads]
+  float* out;        // [rows, heads, head_dim]
+  int64_t top;       // How many weights the entropy is taken over.
+  float* entropy;    // [rows, heads], or null
+};
+
+// The rows of `Draws.integers` and `Draws.reals` in kernels/interface.py, which says what the fields mean.
+struct DrawIntegers {
+  int64_t row, stream, position, top_k, forced, seen_begin, seen_end;
+};
+struct DrawReals {
+  float temperature, top_p, min_p, penalty;
+};
+struct Drawn {
+  float token, logprob, entropy;
+};
+
+struct SampleArgs {
+  int64_t count, vocab;
+  const float* logits;  // [rows, vocab]
+  const DrawIntegers* integers;
+  const DrawReals* reals;
+  const int32_t* seen;
+  bool measure;
+  Drawn* out;
+};
+
+template <class T>
+struct StoredKernels {
+  void (*linear)(Pool&, const LinearArgs&, const Matrix<T>&);
+  void (*rotate_and_store)(Pool&, const RopeArgs&, const Cache<T>&);
+  void (*attend)(Pool&, const AttentionArgs&, const Cache<T>&);
+};
+
+struct Kernels : StoredKernels<float>, StoredKernels<BFloat16> {
+  void (*add_norm)(Pool&, const NormArgs&);
+  void (*sample)(Pool&, const SampleArgs&);
+
+  template <class T>
+  const StoredKernels<T>& stored_as() const {
+    return *this;
+  }
+};
+
+// Each is defined in its file under isa/, on the architectures that have it.
+extern const Kernels kAvx512Bf16, kAvx512, kAvx2, kNeon, kPortable;
+
+}  // namespace thermo

@@ -1,0 +1,22 @@
+// Every operation, written once. A file under isa/ includes this inside its own namespace, after it has defined:
+//   Vec                       a vector of floats
+//   multiply_add              a × b + c
+//   kTileRows, kTileVectors   how many sums fit in its registers
+//
+// One rule holds throughout: the order in which an output is summed depends on neither the other rows nor the threads.
+
+// clang-format off: each builds on those before it.
+#include "vector.h"
+#include "tile.h"
+#include "linear.h"
+#include "norm.h"
+#include "rope.h"
+#include "entropy.h"
+#include "attention.h"
+#include "sample.h"
+// clang-format on
+
+constexpr Kernels kKernels = {{linear<float>, rotate_and_store<float>, attend<float>},
+                              {linear<BFloat16>, rotate_and_store<BFloat16>, attend<BFloat16>},
+                              add_norm,
+                              sample};

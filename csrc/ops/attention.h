@@ -1,0 +1,186 @@
+// Causal attention over paged keys and values, with a temperature for each row and head.
+//
+// Keys are walked in tiles fixed by absolute position, under an online softmax. Neighbouring rows whose page tables
+// agree on a tile read it together, which covers a prefill and a shared prefix alike. Sharing changes which rows sit
+// in registers side by side and nothing else: a key that a row may not see gets a weight of exactly 0.
+
+constexpr int kTilePages = 4, kTileKeys = kTilePages * kSide;
+constexpr int64_t kMostRowsPerTask = 128;
+
+// Rows [begin, end) that read the same pages for one tile of keys.
+struct Run {
+  int64_t tile, begin, end;
+  int keys;  // How many of the tile's keys the furthest row sees. 0 when no run is left.
+  const int32_t* pages;
+};
+
+// Yields the runs of rows [begin, end), tile by tile.
+struct Runs {
+  const Rows& rows;
+  int64_t begin, end, last_position;
+
+  Run after(int64_t tile, int64_t row) const {
+    for (;; ++row) {
+      if (row == end) row = begin, ++tile;
+      if (tile * kTileKeys > last_position) return {};
+      if (rows.positions[row] >= tile * kTileKeys) break;
+    }
+    Run run{tile, row, row, 0, rows.table(row) + tile * kTilePages};
+    const int64_t pages = std::min<int64_t>(kTilePages, rows.width - tile * kTilePages);
+    for (; run.end < end; ++run.end) {
+      const int64_t visible = rows.positions[run.end] + 1 - tile * kTileKeys;
+      if (visible <= 0 || !std::equal(run.pages, run.pages + pages, rows.table(run.end) + tile * kTilePages)) break;
+      run.keys = std::max<int>(run.keys, std::min<int64_t>(visible, kTileKeys));
+    }
+    return run;
+  }
+};
+
+// One task: some rows against one KV head. A line is one query head of one row.
+template <class T>
+struct Attention {
+  const AttentionArgs& args;
+  const Cache<T>& cache;
+  int64_t kv_head, first_row, group, lines;
+  Strips<float> queries, outputs;
+  float *totals, *peaks, *heaps;  // Per line: a Vec of partial sums of weights, the largest score, the largest scores.
+
+  static int64_t floats_per_line(const AttentionArgs& args, const Cache<T>& cache) {
+    return (2 * cache.chunks + 2 + ceil_div(args.top, kSide)) * kSide;
+  }
+
+  Attention(const AttentionArgs& args, const Cache<T>& cache, int64_t kv_head, int64_t first_row, int64_t rows,
+            float* scratch)
+      : args(args),
+        cache(cache),
+        kv_head(kv_head),
+        first_row(first_row),
+        group(args.heads / cache.kv_heads),
+        lines(rows * group) {
+    queries = {scratch, lines * kSide};
+    outputs = queries.from(cache.chunks, 0);
+    totals = outputs.at(cache.chunks, 0);
+    peaks = totals + lines * kSide;
+    heaps = peaks + lines;
+    std::fill(scratch, peaks, 0.0f);
+    std::fill(peaks, heaps + lines * args.top, -kInfinity);
+  }
+
+  int64_t query_of(int64_t line) const {
+    return (first_row + line / group) * args.heads + kv_head * group + line % group;
+  }
+
+  void compute() {
+    for (int64_t line = 0; line < lines; ++line) begin_line(line);
+    const int64_t end = first_row + lines / group;
+    const Runs runs{args.rows, first_row, end,
+                    *std::max_element(args.rows.positions + first_row, args.rows.positions + end)};
+    for (Run run = runs.after(0, first_row), next; run.keys; run = next) {
+      next = runs.after(run.tile, run.end);
+      const Split tiles((run.end - run.begin) * group, kTileRows);
+      for (int64_t i = 0; i < tiles.parts; ++i) {
+        add_tile(run, i == 0 ? next : Run{}, (run.begin - first_row) * group + tiles.begin(i), tiles.size(i));
+      }
+    }
+    for (int64_t line = 0; line < lines; ++line) end_line(line);
+  }
+
+  // τ enters here, in float32. Scores are in base 2.
+  void begin_line(int64_t line) {
+    const float scale = kLog2E / (args.tau[query_of(line)] * std::sqrt(static_cast<float>(args.head_dim)));
+    const float* q = args.q + query_of(line) * args.head_dim;
+    for (int64_t done = 0; done < args.head_dim; done += kSide) {
+      float* strip = queries.at(done / kSide, line);
+      for (int i = 0; i < std::min<int64_t>(kSide, args.head_dim - done); ++i) strip[i] = q[done + i] * scale;
+    }
+  }
+
+  void end_line(int64_t line) {
+    const float scale = 1 / sum_of(load(totals + line * kSide));
+    float* out = args.out + query_of(line) * args.head_dim;
+    for (int64_t done = 0; done < args.head_dim; done += kSide) {
+      const float* strip = outputs.at(done / kSide, line);
+      for (int i = 0; i < std::min<int64_t>(kSide, args.head_dim - done); ++i) out[done + i] = strip[i] * scale;
+    }
+    if (args.entropy) args.entropy[query_of(line)] = entropy_of(heaps + line * args.top, args.top);
+  }
+
+  // Adds the run's keys to `count` lines, and meanwhile fetches the pages of `next`.
+  void add_tile(const Run& run, const Run& next, int64_t line, int count) {
+    constexpr int kLines = kBlock * sizeof(T) / 64;
+    const int pages = ceil_div(run.keys, kSide), next_pages = ceil_div(next.keys, kSide);
+    const T *keys[kTilePages], *upcoming[kTilePages];
+    for (int page = 0; page < kTilePages; ++page) {
+      keys[page] = cache.keys(run.pages[std::min(page, pages - 1)], kv_head);
+      upcoming[page] = page < next_pages ? cache.keys(next.pages[page], kv_head) : nullptr;
+    }
+    const auto block = [&](int page, int64_t index) {
+      if (upcoming[page]) prefetch(upcoming[page] + index * kBlock, 0, kLines);
+      return keys[page] + index * kBlock;
+    };
+
+    alignas(64) float buffer[kTilePages * kTileRows * kSide];
+    const Strips<float> scores{buffer, kTileRows * kSide};
+    for (int page = 0; page < pages; page += 2) {
+      const auto blocks = [&](int64_t chunk) { return BlockPair<T>{block(page, chunk), block(page + 1, chunk)}; };
+      multiply<false>(count, queries.from(0, line), cache.chunks * kSide, blocks, scores.from(page, 0));
+    }
+    int64_t row = first_row + line / group, head = line % group;
+    for (int i = 0; i < count; ++i) {
+      weigh(line + i, scores.from(0, i), pages, args.rows.positions[row] + 1 - run.tile * kTileKeys);
+      if (++head == group) head = 0, ++row;
+    }
+    for (int64_t chunk = 0; chunk < cache.chunks; chunk += 2) {
+      const int64_t index = cache.chunks + chunk;
+      const auto blocks = [&](int64_t page) { return BlockPair<T>{block(page, index), block(page, index + 1)}; };
+      multiply<true>(count, scores, run.keys, blocks, outputs.from(chunk, line));
+    }
+  }
+
+  // Turns one line's scores into weights relative to its peak so far, and rescales its sums if that peak rose.
+  THERMO_INLINE void weigh(int64_t line, Strips<float> scores, int pages, int64_t visible) {
+    Vec largest = splat(peaks[line]);
+    for (int key = 0; key < pages * kSide; key += kLanes) {
+      float* at = scores.at(key / kSide, 0) + key % kSide;
+      if (key + kLanes > visible)
+        store(at, lane_numbers() < static_cast<float>(visible - key) ? load(at) : splat(-kInfinity));
+      largest = larger(largest, load(at));
+    }
+    for (int page = 0; args.entropy && page < pages; ++page)
+      keep_largest(heaps + line * args.top, args.top, scores.at(page, 0), kSide);
+
+    const float peak = largest_of(largest);
+    Vec total = load(totals + line * kSide);
+    if (peak != peaks[line]) {
+      const Vec decay = power_of_two(splat(peaks[line] - peak));
+      total *= decay;
+      for (int64_t i = 0; i < cache.chunks * kSide; i += kLanes) {
+        float* at = outputs.at(i / kSide, line) + i % kSide;
+        store(at, load(at) * decay);
+      }
+      peaks[line] = peak;
+    }
+    for (int key = 0; key < pages * kSide; key += kLanes) {
+      float* at = scores.at(key / kSide, 0) + key % kSide;
+      const Vec weights = power_of_two(load(at) - peak);
+      store(at, weights);
+      total += weights;
+    }
+    store(totals + line * kSide, total);
+  }
+};
+
+template <class T>
+void attend(Pool& pool, const AttentionArgs& args, const Cache<T>& cache) {
+  // As many rows to a task as still leaves each thread several tasks.
+  const int64_t wanted = pool.size() == 1 ? 1 : ceil_div(4 * pool.size(), cache.kv_heads);
+  const int64_t most = std::clamp<int64_t>(ceil_div(args.rows.count, wanted), 1, kMostRowsPerTask);
+  const Split parts(args.rows.count, most);
+  const int64_t floats = most * (args.heads / cache.kv_heads) * Attention<T>::floats_per_line(args, cache);
+  float* const scratch = pool.scratch(pool.size() * floats);
+  pool.run(parts.parts * cache.kv_heads, [&](int64_t task, int worker) {
+    const int64_t part = task % parts.parts;
+    Attention<T>(args, cache, task / parts.parts, parts.begin(part), parts.size(part), scratch + worker * floats)
+        .compute();
+  });
+}

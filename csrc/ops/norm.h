@@ -1,0 +1,25 @@
+// RMSNorm, and the addition to the residual stream that comes before it.
+
+inline void rms_norm(const float* x, const float* weight, int64_t width, float eps, float* out) {
+  Vec squares{};
+  int64_t i = 0;
+  for (; i + kLanes <= width; i += kLanes) squares = multiply_add(load(x + i), load(x + i), squares);
+  float total = sum_of(squares);
+  for (; i < width; ++i) total += x[i] * x[i];
+  const float scale = 1 / std::sqrt(total / width + eps);
+  for (i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
+}
+
+inline void add_norm(Pool& pool, const NormArgs& args) {
+  constexpr int64_t kRowsPerTask = 8;
+  pool.run(ceil_div(args.rows, kRowsPerTask), [&](int64_t task, int) {
+    const int64_t width = args.width;
+    for (int64_t row = task * kRowsPerTask; row < std::min(args.rows, (task + 1) * kRowsPerTask); ++row) {
+      float* residual = args.residual + row * width;
+      if (args.update) {
+        for (int64_t i = 0; i < width; ++i) residual[i] += args.update[row * width + i];
+      }
+      rms_norm(residual, args.weight, width, args.eps, args.out + row * width);
+    }
+  });
+}

@@ -1,0 +1,165 @@
+// Sampling with no sort. A token is drawn by its place in the running sum of weights. If it lies outside the top-p
+// nucleus, so does every token no likelier than it, and the next round draws among the rest.
+
+constexpr int kSpan = 256;  // Tokens whose weights are summed in float32. Spans are summed in float64.
+
+// The first word of Philox4x32-10 at counter (position, round, 0, 0), as a number strictly between 0 and 1.
+inline double uniform(uint64_t stream, uint32_t position, uint32_t round) {
+  uint32_t a = position, b = round, c = 0, d = 0, low = stream, high = stream >> 32;
+  for (int i = 0; i < 10; ++i, low += 0x9E3779B9, high += 0xBB67AE85) {
+    const uint64_t first = uint64_t{0xD2511F53} * a, second = uint64_t{0xCD9E8D57} * c;
+    a = (second >> 32) ^ b ^ low;
+    b = second;
+    c = (first >> 32) ^ d ^ high;
+    d = first;
+  }
+  return ((a >> 9) + 0.5) * 0x1p-23;
+}
+
+// The first entry at which the running sum passes `fraction` of the whole; `fraction` becomes the place within it.
+// An entry at or below `floor` counts as 0 and is never chosen.
+inline int64_t locate(const float* weights, int64_t count, float floor, double& fraction) {
+  double target = 0;
+  for (int64_t i = 0; i < count; ++i) target += weights[i] > floor ? weights[i] : 0;
+  target *= fraction;
+  int64_t chosen = 0;
+  for (int64_t i = 0; i < count && target >= 0; ++i) {
+    if (!(weights[i] > floor)) continue;
+    chosen = i;
+    fraction = std::min(target / weights[i], 1 - 0x1p-40);
+    target -= weights[i];
+  }
+  return chosen;
+}
+
+// One draw's working copy of its logits, padded to whole spans, which become weights in place.
+struct Sampler {
+  int64_t vocab, spans;
+  float *values, *masses, *heap;
+
+  static int64_t floats(int64_t vocab) { return ceil_div(vocab, kSpan) * (2 * kSpan + kSide); }
+
+  Sampler(int64_t vocab, float* scratch)
+      : vocab(vocab),
+        spans(ceil_div(vocab, kSpan)),
+        values(scratch),
+        masses(values + spans * kSpan),
+        heap(masses + spans) {}
+
+  // Returns the largest logit, or NaN if any is not finite.
+  float read(const float* logits) {
+    Vec largest = splat(-kInfinity), zeros{};
+    int64_t i = 0;
+    for (; i + kLanes <= vocab; i += kLanes) {
+      const Vec x = load(logits + i);
+      store(values + i, x);
+      largest = larger(largest, x);
+      zeros += x - x;
+    }
+    float peak = largest_of(largest), zero = sum_of(zeros);
+    for (; i < vocab; ++i) {
+      values[i] = logits[i];
+      peak = std::max(peak, logits[i]);
+      zero += logits[i] - logits[i];
+    }
+    std::fill(values + vocab, values + spans * kSpan, -kInfinity);
+    return peak + zero;
+  }
+
+  // Returns the log of the sum of exp(logit - peak), and sets the entropy.
+  float measure(float peak, float& entropy) const {
+    double total = 0, moment = 0;
+    for (const float* span = values; span < values + spans * kSpan; span += kSpan) {
+      Vec totals{}, moments{};
+      for (int i = 0; i < kSpan; i += kLanes) {
+        const Vec x = load(span + i) - peak, weights = power_of_two(x * kLog2E);
+        totals += weights;
+        moments += weights > 0.0f ? weights * x : Vec{};
+      }
+      total += sum_of(totals);
+      moment += sum_of(moments);
+    }
+    entropy = std::log(total) - moment / total;
+    return std::log(total);
+  }
+
+  // Returns the new peak.
+  float penalise(const float* logits, const int32_t* begin, const int32_t* end, float penalty) {
+    constexpr float kMost = std::numeric_limits<float>::max();
+    for (const int32_t* token = begin; token < end; ++token) {
+      values[*token] =
+          std::clamp(logits[*token] > 0 ? logits[*token] / penalty : logits[*token] * penalty, -kMost, kMost);
+    }
+    Vec largest = splat(-kInfinity);
+    for (int64_t i = 0; i < spans * kSpan; i += kLanes) largest = larger(largest, load(values + i));
+    return largest_of(largest);
+  }
+
+  float kth_largest(int64_t k) {
+    std::fill(heap, heap + k, -kInfinity);
+    for (int64_t i = 0; i < spans * kSpan; i += kLanes) {
+      if (largest_of(load(values + i)) > heap[0]) keep_largest(heap, k, values + i, kLanes);
+    }
+    return heap[0];
+  }
+
+  // Each returns the mass of what it keeps, and leaves that of each span in `masses`.
+  double weigh(float peak, float temperature, float least_logit) {
+    const float scale = kLog2E / std::max(temperature, 1e-30f);
+    return sum_spans([=](float* at) {
+      const Vec weights = load(at) >= least_logit ? power_of_two((load(at) - peak) * scale) : Vec{};
+      store(at, weights);
+      return weights;
+    });
+  }
+  double keep_above(float floor) {
+    return sum_spans([=](float* at) { return load(at) > floor ? load(at) : Vec{}; });
+  }
+
+  template <class Weights>
+  double sum_spans(Weights weights) {
+    double total = 0;
+    for (int64_t span = 0; span < spans; ++span) {
+      Vec sums{};
+      for (int i = 0; i < kSpan; i += kLanes) sums += weights(values + span * kSpan + i);
+      total += masses[span] = sum_of(sums);
+    }
+    return total;
+  }
+
+  int64_t choose(float peak, const DrawIntegers& integers, const DrawReals& reals) {
+    if (reals.temperature == 0) return std::find(values, values + vocab, peak) - values;
+    const bool top_k = integers.top_k > 0 && integers.top_k < vocab;
+    const double total = weigh(peak, reals.temperature, top_k ? kth_largest(integers.top_k) : -kInfinity);
+    float floor = std::nextafter(reals.min_p, 0.0f);  // The peak's weight is 1.
+    if (floor > 0) keep_above(floor);
+    for (uint32_t round = 0;; ++round) {
+      double fraction = uniform(integers.stream, integers.position, round);
+      const int64_t first = locate(masses, spans, 0, fraction) * kSpan;
+      const int64_t token = first + locate(values + first, kSpan, floor, fraction);
+      floor = values[token];
+      if (reals.top_p >= 1 || floor >= 1 || keep_above(floor) < reals.top_p * total) return token;
+    }
+  }
+};
+
+inline void sample(Pool& pool, const SampleArgs& args) {
+  float* const scratch = pool.scratch(pool.size() * Sampler::floats(args.vocab));
+  pool.run(args.count, [&](int64_t draw, int worker) {
+    const DrawIntegers& integers = args.integers[draw];
+    const DrawReals& reals = args.reals[draw];
+    const float* logits = args.logits + integers.row * args.vocab;
+    Drawn& out = args.out[draw] = {-1, 0, 0};
+
+    Sampler sampler(args.vocab, scratch + worker * Sampler::floats(args.vocab));
+    const float peak = sampler.read(logits);
+    if (peak != peak) return;
+    const float log_total = args.measure ? sampler.measure(peak, out.entropy) : 0;
+    const float penalised_peak = reals.penalty == 1 ? peak
+                                                    : sampler.penalise(logits, args.seen + integers.seen_begin,
+                                                                       args.seen + integers.seen_end, reals.penalty);
+    const int64_t token = integers.forced >= 0 ? integers.forced : sampler.choose(penalised_peak, integers, reals);
+    out.token = token;
+    if (args.measure) out.logprob = logits[token] - peak - log_total;
+  });
+}

@@ -1,0 +1,85 @@
+"""Inputs for the kernels, and float64 answers that owe nothing to the code under test."""
+
+import numpy as np
+import torch
+
+from thermo_engine.checkpoint import Rope
+from thermo_engine.kernels.plan import Draws, Plan
+
+
+def make_draws(count=1, *, rows=0, streams=None, position=0, top_k=0, forced=-1, seen=(), measure=False, **reals):
+    streams = np.arange(count) * 0x9E3779B97F4A7C1 if streams is None else streams
+    integers = np.stack(np.broadcast_arrays(rows, streams, position, top_k, forced, 0, len(seen)), axis=1)
+    settings = {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0, "penalty": 1.0} | reals
+    columns = [np.broadcast_to(value, len(integers)) for value in settings.values()]
+    return Draws(integers.astype(np.int64), np.stack(columns, 1).astype(np.float32), np.array(seen, np.int32), measure)
+
+
+def no_rotation(head_dim):
+    return Rope((0.0,) * (head_dim // 2), 1.0)
+
+
+class Paged:
+    """Sequences on shuffled pages that share their first `prefix` tokens. Every slot that is not written holds NaN."""
+
+    def __init__(self, backend, shape, lengths, prefix=0, seed=0):
+        self.backend, self.lengths = backend, lengths
+        self.heads, self.kv_heads, self.head_dim = shape
+        generator, size = torch.Generator().manual_seed(seed), backend.page_size
+        shared, counts = prefix // size, [-(-length // size) for length in lengths]
+        total = shared + sum(count - shared for count in counts)
+        pages = iter((torch.randperm(total, generator=generator) + 1).tolist())
+        common = [next(pages) for _ in range(shared)]
+        self.tables = np.zeros((len(lengths), max(counts)), np.int32)
+        for row, count in enumerate(counts):
+            self.tables[row, :count] = common + [next(pages) for _ in range(count - shared)]
+        self.cache = backend.new_cache(1, total + 1, self.kv_heads, self.head_dim)[0]
+        self.cache.view(torch.int16).fill_(-1)
+
+        def noise(length, heads):  # Values that the cache holds exactly.
+            return torch.randn(length, heads, self.head_dim, generator=generator).to(backend.dtype).float()
+
+        start = noise(prefix, 2 * self.kv_heads)
+        self.kv = [torch.cat([start, noise(length - prefix, 2 * self.kv_heads)]) for length in lengths]
+        self.q = [2 * noise(length, self.heads) for length in lengths]
+        self.tau = [0.6 + 0.8 * torch.rand(length, self.heads, generator=generator) for length in lengths]
+
+    def rows(self, last=None):
+        """(sequence, position) for the last few tokens of each sequence, or for all."""
+        lasts = last if isinstance(last, list) else [last] * len(self.lengths)
+        pairs = enumerate(zip(self.lengths, lasts, strict=True))
+        return [(s, p) for s, (length, n) in pairs for p in range(max(length - (n or length), 0), length)]
+
+    def step(self, rows, rope=None):
+        sequences, positions = np.array(rows, np.int32).T.copy()
+        tau = self._gather(self.tau, rows)[None].numpy()
+        empty = np.zeros(0, np.int32)
+        plan = Plan(np.zeros_like(positions), positions, sequences, self.tables, tau, [], empty, make_draws(0), False)
+        return self.backend.prepare(plan, rope or no_rotation(self.head_dim))
+
+    def store(self, rows, norm=None, rope=None):
+        qkv = torch.cat([self._gather(self.q, rows), self._gather(self.kv, rows)], 1).flatten(1)
+        return self.backend.rotate_and_store(qkv.to(self.backend.device), norm, self.step(rows, rope), self.cache)
+
+    def attend(self, rows, entropy=None, q=None):
+        step = self.step(rows)
+        q = self.store(rows) if q is None else q
+        return self.backend.attend(q, step.tau[0], step, self.cache, entropy).float().cpu()
+
+    def scores(self, sequence, position):
+        keys = self.kv[sequence][: position + 1, : self.kv_heads].double()
+        q, tau = self.q[sequence][position].double(), self.tau[sequence][position].double()
+        group = self.heads // self.kv_heads
+        return torch.stack([keys[:, h // group] @ q[h] / (tau[h] * self.head_dim**0.5) for h in range(self.heads)])
+
+    def expected(self, rows):
+        group, out = self.heads // self.kv_heads, []
+        for sequence, position in rows:
+            values = self.kv[sequence][: position + 1, self.kv_heads :].double()
+            weights = self.scores(sequence, position).softmax(-1)
+            out.append(torch.cat([weights[h] @ values[:, h // group] for h in range(self.heads)]))
+        return torch.stack(out)
+
+    @staticmethod
+    def _gather(tensors, rows):
+        return torch.stack([tensors[sequence][position] for sequence, position in rows])

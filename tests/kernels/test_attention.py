@@ -1,0 +1,86 @@
+import pytest
+import torch
+
+from tests.kernels.cases import Paged
+from thermo_engine.checkpoint import Rope
+from thermo_engine.kernels.interface import QKNorm
+
+# heads, KV heads, head size
+SHAPES = [(9, 3, 64), (4, 2, 128), (12, 2, 128), (8, 1, 64), (3, 3, 2), (7, 1, 24), (10, 2, 80)]
+# lengths, shared prefix, how many last tokens of each are queries
+LAYOUTS = {
+    "decode": ([1, 2, 15, 16, 17, 31, 33, 63, 64, 65, 130], 0, 1),
+    "prefill": ([70], 0, None),
+    "chunks and decode": ([150, 40, 66, 5], 0, [37, 1, 3, 5]),
+    "shared prefix": ([131, 131, 140, 129, 200, 131, 150], 128, 1),
+    "ragged prefix": ([90, 97, 85, 130], 83, [1, 1, 2, 40]),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_attention_with_a_tau_for_each_row_and_head(backend, shape, layout):
+    lengths, prefix, last = LAYOUTS[layout]
+    case = Paged(backend, shape, lengths, prefix)
+    case.store(case.rows())
+    rows = case.rows(last)
+    torch.testing.assert_close(case.attend(rows).double(), case.expected(rows), atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("tau", [1e-4, 1e4])
+def test_attention_at_the_ends_of_taus_range(backend, tau):
+    case = Paged(backend, (4, 2, 64), [150])
+    case.tau[0].fill_(tau)
+    case.store(case.rows())
+    torch.testing.assert_close(case.attend(case.rows(3)).double(), case.expected(case.rows(3)), atol=2e-5, rtol=1e-5)
+
+
+def test_attention_entropy_is_over_the_32_largest_weights(backend):
+    case = Paged(backend, (6, 2, 64), [1, 20, 32, 33, 200])
+    case.store(case.rows())
+    rows = case.rows(2)
+    entropy = torch.full((len(rows), 6), torch.nan)
+    assert torch.equal(case.attend(rows, entropy), case.attend(rows))
+    for measured, row in zip(entropy, rows, strict=True):
+        weights = case.scores(*row).softmax(-1).sort(descending=True).values[:, :32]
+        weights /= weights.sum(-1, keepdim=True)
+        torch.testing.assert_close(measured.double(), -(weights * weights.log()).sum(-1), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(4, 2, 64), (3, 1, 24)], ids=str)
+@pytest.mark.parametrize("order", ["none", "before", "after"])
+def test_rope_and_qk_norm(backend, shape, order):
+    case, (_, kv_heads, size) = Paged(backend, shape, [40]), shape
+    frequencies = 100.0 ** -torch.linspace(0, 1, size // 2)
+    weights = 1 + 0.3 * torch.randn(2, size)
+    norm = None if order == "none" else QKNorm(*map(backend.vector, weights), 1e-6, before_rope=order == "before")
+
+    def expected(x, weight):
+        def normed(y):
+            return torch.nn.functional.rms_norm(y, [size], weight.double(), 1e-6)
+
+        x = normed(x.double()) if order == "before" else x.double()
+        turn = 1.1 * torch.exp(1j * torch.arange(40.0).double()[:, None, None] * frequencies.double())
+        turned = torch.complex(*x.chunk(2, -1)) * turn
+        x = torch.cat([turned.real, turned.imag], -1)
+        return normed(x) if order == "after" else x
+
+    q = case.store(case.rows(), norm, Rope(tuple(frequencies.tolist()), 1.1))
+    case.q[0] = expected(case.q[0], weights[0])
+    torch.testing.assert_close(q.double(), case.q[0], atol=5e-5, rtol=1e-5)
+    # Keys can be seen only through attention. A rare one rounds the other way in bfloat16.
+    case.kv[0][:, :kv_heads] = expected(case.kv[0][:, :kv_heads], weights[1]).to(backend.dtype).float()
+    error = (case.attend(case.rows(), q=q) - case.expected(case.rows())).abs()
+    assert error.max() < (1e-4 if backend.dtype == torch.float32 else 2e-2)
+    assert error.median() < 1e-5
+
+
+def test_copied_pages_hold_the_same_keys_and_values(backend):
+    case = Paged(backend, (4, 2, 64), [20])
+    q = case.store(case.rows())
+    before = case.attend(case.rows(), q=q)
+    last = int(case.tables[0, -1])
+    backend.copy_pages(case.cache[None], [(last, 0)])
+    case.cache[last].view(torch.int16).fill_(-1)
+    case.tables[0, -1] = 0
+    assert torch.equal(case.attend(case.rows(), q=q), before)

@@ -1,0 +1,1 @@
+"""The arithmetic: one interface, and a back end for each way to run it. Internal."""

@@ -1,0 +1,124 @@
+"""The tuned CPU back end: a thin layer over the C++ kernels, whose layouts are described in csrc/kernels.h.
+
+No torch arithmetic runs in a step, since torch's threads would then spin on the cores that the kernels' threads need.
+"""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from thermo_engine.checkpoint import Rope
+from thermo_engine.kernels import _cpu
+from thermo_engine.kernels.interface import ENTROPY_TOP, Backend, Projection, QKNorm, Step, rotation
+from thermo_engine.kernels.plan import Draws, Floats, Plan
+
+SIDE = _cpu.SIDE
+
+
+@dataclass(frozen=True)
+class Packed:
+    blocks: np.ndarray
+    bias: Floats | None
+    inputs: int
+    outputs: int
+
+
+@dataclass(frozen=True)
+class CpuStep(Step):
+    rows: _cpu.Rows
+
+
+class CpuBackend(Backend[Packed, CpuStep]):
+    page_size = SIDE
+
+    def __init__(self, instruction_set: str, dtype: torch.dtype, threads: int) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self.name = f"cpu:{instruction_set}"
+        self._kernels = _cpu.Cpu(instruction_set, threads)
+        self._stored = torch.float32 if dtype == torch.float32 else torch.int16  # NumPy has no bfloat16.
+
+    def pack(self, *parts: Projection) -> Packed:
+        sizes = [len(weight) for weight, _ in parts]
+        return self._pack(parts, np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]), sum(sizes))
+
+    def pack_gated(self, gate: Projection, up: Projection) -> Packed:
+        rows = np.arange(len(gate[0]))
+        columns = rows // SIDE * 2 * SIDE + rows % SIDE
+        return self._pack((gate, up), (columns, columns + SIDE), len(rows))
+
+    def _pack(self, parts: Sequence[Projection], columns: Sequence[np.ndarray], outputs: int) -> Packed:
+        inputs, slabs = parts[0][0].shape[1], columns[-1][-1] // (2 * SIDE) + 1
+        blocks = self._zeros(slabs, -(-inputs // SIDE), 2, SIDE * SIDE).numpy()
+        biases = np.zeros(slabs * 2 * SIDE, np.float32)
+        for (weight, bias), places in zip(parts, columns, strict=True):
+            stored = weight.to(self.dtype).contiguous().view(self._stored)
+            self._kernels.pack(stored.numpy(), places.astype(np.int32), blocks)
+            if bias is not None:
+                biases[places] = bias.float().numpy()
+        return Packed(blocks, biases if biases.any() else None, inputs, outputs)
+
+    def page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
+        return kv_heads, 2, 2 * -(-head_dim // (2 * SIDE)), SIDE * SIDE
+
+    def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> Tensor:
+        return self._zeros(layers, pages, *self.page_shape(kv_heads, head_dim))
+
+    def _zeros(self, *shape: int) -> Tensor:
+        """Memory that is committed as it is touched, in huge pages where the system has them."""
+        memory = mmap.mmap(-1, math.prod(shape) * self._stored.itemsize, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(memory, dtype=self._stored).view(shape)
+
+    def copy_pages(self, cache: Tensor, copies: Sequence[tuple[int, int]]) -> None:
+        layers = cache.numpy()
+        for source, target in copies:
+            layers[:, target] = layers[:, source]
+
+    def prepare(self, plan: Plan, rope: Rope) -> CpuStep:
+        rows = _cpu.Rows(plan.positions, plan.sequences, plan.tables)
+        return CpuStep(torch.from_numpy(plan.tokens), torch.from_numpy(plan.tau), *rotation(plan.positions, rope), rows)
+
+    def embed(self, tokens: Tensor, matrix: Packed) -> Tensor:
+        out = np.empty((tokens.shape[0], matrix.inputs), np.float32)
+        self._kernels.unpack(matrix.blocks, tokens.numpy(), out)
+        return torch.from_numpy(out)
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        out = np.empty(residual.shape, np.float32)
+        self._kernels.add_norm(residual.numpy(), None if update is None else update.numpy(), weight.numpy(), eps, out)
+        return torch.from_numpy(out)
+
+    def linear(self, x: Tensor, matrix: Packed, out: Tensor | None = None) -> Tensor:
+        y = np.empty((x.shape[0], matrix.outputs), np.float32) if out is None else out.numpy()
+        self._kernels.linear(x.numpy(), matrix.blocks, matrix.bias, False, y)
+        return torch.from_numpy(y)
+
+    def swiglu(self, x: Tensor, matrix: Packed) -> Tensor:
+        y = np.empty((x.shape[0], matrix.outputs), np.float32)
+        self._kernels.linear(x.numpy(), matrix.blocks, matrix.bias, True, y)
+        return torch.from_numpy(y)
+
+    def rotate_and_store(self, qkv: Tensor, norm: QKNorm | None, step: CpuStep, cache: Tensor) -> Tensor:
+        cos, sin = step.cos.numpy(), step.sin.numpy()
+        q = np.empty((len(cos), step.tau.shape[2], 2 * cos.shape[1]), np.float32)
+        norms = (norm.q.numpy(), norm.k.numpy(), norm.before_rope, norm.eps) if norm else (None, None, False, 0.0)
+        self._kernels.rotate_and_store(qkv.numpy(), cos, sin, *norms, step.rows, cache.numpy(), q)
+        return torch.from_numpy(q)
+
+    def attend(self, q: Tensor, tau: Tensor, step: CpuStep, cache: Tensor, entropy: Tensor | None = None) -> Tensor:
+        out = np.empty(q.shape, np.float32)
+        measures = (0, None) if entropy is None else (ENTROPY_TOP, entropy.numpy())
+        self._kernels.attend(q.numpy(), tau.numpy(), step.rows, cache.numpy(), out, *measures)
+        return torch.from_numpy(out.reshape(len(out), -1))
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        out = np.empty((len(draws.integers), 3), np.float32)
+        self._kernels.sample(logits.numpy(), draws.integers, draws.reals, draws.seen, draws.measure, out)
+        return torch.from_numpy(out)

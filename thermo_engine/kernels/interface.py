@@ -1,0 +1,127 @@
+"""The operations that a back end provides. `reference.py` states each in plain torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from thermo_engine.checkpoint import Rope
+from thermo_engine.kernels.plan import Draws, Plan
+
+ENTROPY_TOP = 32  # Attention entropy is taken over this many of a head's largest weights.
+
+Projection = tuple[Tensor, Tensor | None]  # A weight [outputs, inputs] and its bias, as a checkpoint stores them.
+
+
+@dataclass(frozen=True)
+class QKNorm:
+    q: Tensor  # float32 [head_dim]
+    k: Tensor
+    eps: float
+    before_rope: bool
+
+
+@dataclass(frozen=True)
+class Step:
+    """A plan on the device. Each back end adds what its attention needs to know about the rows."""
+
+    tokens: Tensor  # int32 [rows]
+    tau: Tensor  # float32 [layers, rows, heads]
+    cos: Tensor  # float32 [rows, head_dim / 2]
+    sin: Tensor
+
+
+MatrixT = TypeVar("MatrixT")
+StepT = TypeVar("StepT", bound=Step)
+
+
+class Backend(ABC, Generic[MatrixT, StepT]):
+    """Weights, keys and values are stored in `dtype`. The residual stream, τ and logits are float32."""
+
+    name: str
+    page_size = 16
+    step_tokens = 512  # The most prefill tokens in one step.
+    most_traces = 256  # The most traces that run at once.
+    busy_traces = 24  # With fewer traces than this, arithmetic units idle while the weights are read.
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    # Loading
+
+    def vector(self, values: Tensor) -> Tensor:
+        """A norm's weight, ready for use."""
+        return values.to(self.device, torch.float32, copy=True)
+
+    @abstractmethod
+    def pack(self, *parts: Projection) -> MatrixT:
+        """One matrix whose outputs are those of the parts, side by side."""
+
+    def pack_gated(self, gate: Projection, up: Projection) -> MatrixT:
+        """A matrix for `swiglu`."""
+        return self.pack(gate, up)
+
+    def page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
+        """One page of one layer. What lies where in it is the back end's own business."""
+        return 2, kv_heads, self.page_size, head_dim
+
+    def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> Tensor:
+        """[layers, pages, ...]. No kernel may let a slot that was never written affect a result."""
+        return torch.empty(layers, pages, *self.page_shape(kv_heads, head_dim), dtype=self.dtype, device=self.device)
+
+    # Once per step
+
+    def copy_pages(self, cache: Tensor, copies: Sequence[tuple[int, int]]) -> None:
+        for source, target in copies:
+            cache[:, target] = cache[:, source]
+
+    @abstractmethod
+    def prepare(self, plan: Plan, rope: Rope) -> StepT: ...
+
+    @abstractmethod
+    def embed(self, tokens: Tensor, matrix: MatrixT) -> Tensor:
+        """The matrix's rows for these tokens: float32 [rows, hidden]."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        """float32 [draws, 3]: the token, its log-probability and the entropy, the last two only if `draws.measure`.
+
+        Both are the model's own, before penalty, temperature and truncation. Logits that are not all finite give -1.
+        """
+
+    # Once or more per layer. `cache` is that layer's part.
+
+    @abstractmethod
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        """Adds `update` to `residual` [rows, hidden] in place, and returns the RMSNorm of the sum."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: MatrixT, out: Tensor | None = None) -> Tensor:
+        """float32 [rows, outputs]."""
+
+    @abstractmethod
+    def swiglu(self, x: Tensor, matrix: MatrixT) -> Tensor:
+        """silu(gate(x)) × up(x)."""
+
+    @abstractmethod
+    def rotate_and_store(self, qkv: Tensor, norm: QKNorm | None, step: StepT, cache: Tensor) -> Tensor:
+        """Applies QK-norm and RoPE, writes keys and values to their pages, and returns q [rows, heads, head_dim]."""
+
+    @abstractmethod
+    def attend(self, q: Tensor, tau: Tensor, step: StepT, cache: Tensor, entropy: Tensor | None = None) -> Tensor:
+        """softmax(q·k / (τ·√d)) v over each row's own past: [rows, heads × head_dim].
+
+        `tau` is float32 [rows, heads]. `entropy`, of the same shape, is filled with the attention entropy if given.
+        """
+
+
+def rotation(positions: np.ndarray, rope: Rope) -> tuple[Tensor, Tensor]:
+    """RoPE's cos and sin, float32 [rows, head_dim / 2]. Angles are rounded to float32, as they were in training."""
+    angles = np.outer(positions.astype(np.float32), np.array(rope.inverse_frequencies, np.float32)).astype(np.float64)
+    cos, sin = ((wave(angles) * rope.attention_factor).astype(np.float32) for wave in (np.cos, np.sin))
+    return torch.from_numpy(cos), torch.from_numpy(sin)

@@ -1,0 +1,140 @@
+"""Every operation in plain torch: slow, readable, and what the other back ends are tested against."""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from thermo_engine.checkpoint import Rope
+from thermo_engine.kernels.interface import ENTROPY_TOP, Backend, Projection, QKNorm, Step, rotation
+from thermo_engine.kernels.plan import Draws, Plan
+
+
+@dataclass(frozen=True)
+class ReferenceStep(Step):
+    positions: Tensor  # [rows]
+    sequences: Tensor  # [rows]
+    tables: Tensor  # [sequences, pages]
+
+
+class ReferenceBackend(Backend[Projection, ReferenceStep]):
+    name = "reference"
+
+    def pack(self, *parts: Projection) -> Projection:
+        weight = torch.cat([weight for weight, _ in parts]).to(self.device, self.dtype)
+        if all(bias is None for _, bias in parts):
+            return weight, None
+        return weight, self.vector(torch.cat([torch.zeros(len(w)) if b is None else b.float() for w, b in parts]))
+
+    def prepare(self, plan: Plan, rope: Rope) -> ReferenceStep:
+        tokens, tau, *rows = map(torch.from_numpy, (plan.tokens, plan.tau, plan.positions, plan.sequences, plan.tables))
+        return ReferenceStep(*(x.to(self.device) for x in (tokens, tau, *rotation(plan.positions, rope), *rows)))
+
+    def embed(self, tokens: Tensor, matrix: Projection) -> Tensor:
+        return matrix[0][tokens].float()
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        if update is not None:
+            residual += update
+        return rms_norm(residual, weight, eps)
+
+    def linear(self, x: Tensor, matrix: Projection, out: Tensor | None = None) -> Tensor:
+        weight, bias = matrix
+        y = torch.mm(x.to(self.dtype).float(), weight.float().T, out=out)
+        return y if bias is None else y.add_(bias)
+
+    def swiglu(self, x: Tensor, matrix: Projection) -> Tensor:
+        gate, up = self.linear(x, matrix).chunk(2, dim=1)
+        return torch.nn.functional.silu(gate) * up
+
+    def rotate_and_store(self, qkv: Tensor, norm: QKNorm | None, step: ReferenceStep, cache: Tensor) -> Tensor:
+        _, _, kv_heads, page_size, head_dim = cache.shape
+        q, k, v = qkv.unflatten(1, (-1, head_dim)).tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+        if norm and norm.before_rope:
+            q, k = rms_norm(q, norm.q, norm.eps), rms_norm(k, norm.k, norm.eps)
+        q, k = rotate(q, step), rotate(k, step)
+        if norm and not norm.before_rope:
+            q, k = rms_norm(q, norm.q, norm.eps), rms_norm(k, norm.k, norm.eps)
+        pages = step.tables[step.sequences, step.positions // page_size]
+        cache[pages, :, :, step.positions % page_size] = torch.stack([k, v], dim=1).to(cache.dtype)
+        return q
+
+    def attend(
+        self, q: Tensor, tau: Tensor, step: ReferenceStep, cache: Tensor, entropy: Tensor | None = None
+    ) -> Tensor:
+        _, heads, head_dim = q.shape
+        out = torch.empty_like(q)
+        for sequence in step.sequences.unique():
+            rows = step.sequences == sequence
+            length = int(step.positions[rows].max()) + 1
+            past = cache[step.tables[sequence]].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].float()
+            k, v = past.repeat_interleave(heads // past.shape[1], dim=1)  # Each [heads, length, head_dim].
+            scores = torch.einsum("rhd,hnd->rhn", q[rows], k) / (tau[rows, :, None] * head_dim**0.5)
+            future = torch.arange(length, device=q.device) > step.positions[rows, None, None]
+            scores = scores.masked_fill(future, -torch.inf)
+            out[rows] = torch.einsum("rhn,hnd->rhd", scores.softmax(-1), v)
+            if entropy is not None:
+                entropy[rows] = entropy_of(scores.topk(min(ENTROPY_TOP, length)).values)
+        return out.flatten(1)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        drawn = []
+        for integers, reals in zip(draws.integers.tolist(), draws.reals.tolist(), strict=True):
+            row, stream, position, top_k, token, seen_begin, seen_end = integers
+            temperature, top_p, min_p, penalty = reals
+            own = logits[row].double()
+            if not own.isfinite().all():
+                drawn.append((-1, 0.0, 0.0))
+                continue
+            if token < 0:
+                scores, seen = own.clone(), draws.seen[seen_begin:seen_end].tolist()
+                scores[seen] = torch.where(own[seen] > 0, own[seen] / penalty, own[seen] * penalty)
+                token = choose(scores, temperature, top_k, top_p, min_p, stream, position)
+            drawn.append((token, float(own.log_softmax(0)[token]), float(entropy_of(own))))
+        return torch.tensor(drawn, dtype=torch.float32, device=self.device).reshape(-1, 3)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def rotate(x: Tensor, step: Step) -> Tensor:
+    (first, second), cos, sin = x.chunk(2, dim=-1), step.cos[:, None], step.sin[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+def entropy_of(scores: Tensor) -> Tensor:
+    entropy: Tensor = torch.special.entr(scores.softmax(-1)).sum(-1)
+    return entropy
+
+
+def choose(
+    scores: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, stream: int, position: int
+) -> int:
+    """Draws a token, and draws again among the likelier ones while it lies outside the top-p nucleus."""
+    if temperature == 0:
+        return int(scores.argmax())
+    weights = ((scores - scores.max()) / temperature).exp()
+    if 0 < top_k < len(scores):
+        weights[scores < scores.topk(top_k).values[-1]] = 0
+    nucleus = top_p * weights.sum()
+    weights[weights < min_p] = 0
+    for attempt in itertools.count():
+        running = weights.cumsum(0)
+        token = int(torch.searchsorted(running, uniform(stream, position, attempt) * running[-1], right=True))
+        weights = torch.where(weights > weights[token], weights, 0)
+        if weights.sum() < nucleus or not weights.any():
+            break
+    return token
+
+
+def uniform(stream: int, position: int, attempt: int) -> float:
+    """The first word of Philox4x32-10, as a number strictly between 0 and 1 that float32 holds exactly."""
+    word = 0xFFFFFFFF
+    a, b, c, d, low, high = position, attempt, 0, 0, stream & word, stream >> 32 & word
+    for _ in range(10):
+        first, second = 0xD2511F53 * a, 0xCD9E8D57 * c
+        a, b, c, d = second >> 32 ^ b ^ low, second & word, first >> 32 ^ d ^ high, first & word
+        low, high = (low + 0x9E3779B9) & word, (high + 0xBB67AE85) & word
+    return ((a >> 9) + 0.5) / 2**23
