@@ -1,0 +1,95 @@
+"""What commands print with. Results go to `stdout`; progress and warnings go to `stderr`."""
+
+import errno
+import json
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from thermo_engine.voting import Vote
+
+_TALLY_ROWS = 10
+_BAR_WIDTH = 20
+
+# Control characters but for tab and line feed, marks that reorder or break a line, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        raise BrokenPipeError(errno.EPIPE, "broken pipe")
+
+
+# Markup is off, so that brackets in users' text are only brackets: style with `Text` or `style=`.
+stdout = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+stderr = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+
+def safe(text: str, style: str = "", *, one_line: bool = False) -> Text:
+    """Users' or models' text, with anything that could steer the terminal written out as an escape."""
+    text = " ".join(text.split()) if one_line else text.replace("\r\n", "\n")
+    return Text(_UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text), style)
+
+
+def warn(message: str) -> None:
+    stderr.print(Text.assemble(("warning: ", "yellow"), safe(message, one_line=True)))
+
+
+def print_json(record: Mapping[str, object]) -> None:
+    """One line of ASCII, which no encoding can damage and no terminal can take for a command."""
+    sys.stdout.write(json.dumps(record, allow_nan=False) + "\n")
+    sys.stdout.flush()
+
+
+def print_table(
+    console: Console, headers: Sequence[str], rows: Iterable[Sequence[str | Text]], numeric: Sequence[str] = ()
+) -> None:
+    """Fitted to a terminal; in a pipe, aligned plain text with every cell whole. `numeric` columns align right."""
+    cells = [[cell if isinstance(cell, Text) else safe(cell, one_line=True) for cell in row] for row in rows]
+    if console.is_terminal:
+        table = Table(box=None, pad_edge=False, header_style="dim")
+        for header in headers:
+            table.add_column(header, justify="right" if header in numeric else "left", overflow="fold")
+        for row in cells:
+            table.add_row(*row)
+        console.print(table, soft_wrap=False)
+        return
+    lines = [list(headers), *([cell.plain for cell in row] for row in cells)]
+    # One very long cell should not pad every other line to its width.
+    widths = [min(40, max(map(cell_len, column))) for column in zip(*lines, strict=True)]
+    for line in lines:
+        padded = []
+        for header, width, cell in zip(headers, widths, line, strict=True):
+            padding = " " * (width - cell_len(cell))
+            padded.append(padding + cell if header in numeric else cell + padding)
+        console.file.write("  ".join(padded).rstrip() + "\n")
+
+
+def print_vote(console: Console, vote: Vote) -> None:
+    """The tally, the answer, and why the vote went as it did."""
+    shown = vote.tally[:_TALLY_ROWS] if console.is_terminal else vote.tally
+    bar = "█" if console.encoding.startswith("utf") else "#"
+    rows: list[list[str | Text]] = []
+    for place, pool in enumerate(shown):
+        style = "green" if place == 0 else ""
+        length = round(pool.share * _BAR_WIDTH) if console.is_terminal else 0
+        rows.append(
+            [safe(pool.answer, style, one_line=True), str(pool.count), f"{pool.share:.1%}", Text(bar * length, style)]
+        )
+    if rest := vote.tally[len(shown) :]:
+        count, share = sum(pool.count for pool in rest), sum(pool.share for pool in rest)
+        rows.append([Text(f"({len(rest)} more)", "dim"), str(count), f"{share:.1%}", ""])
+    if vote.unanswered:
+        share = max(0.0, 1 - sum(pool.share for pool in vote.tally))
+        rows.append([Text("(no answer)", "dim"), str(vote.unanswered), f"{share:.1%}", ""])
+    if rows:
+        print_table(console, ["answer", "votes", "share", ""], rows, numeric=["votes", "share"])
+    answer = Text("none", "yellow") if vote.answer is None else safe(vote.answer, "bold green", one_line=True)
+    console.print(Text.assemble(("Answer: ", "bold"), answer))
+    console.print(Text(vote.reason, "dim"))

@@ -1,0 +1,118 @@
+"""The `vote` command: one answer per problem from recorded traces."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import typer
+
+from thermo_engine.cli.flags import VOTING, BetaFlag, EarlyStopFlag, JsonFlag, LowFlag, ThetaFlag
+from thermo_engine.cli.terminal import print_json, print_table, print_vote, stdout
+from thermo_engine.errors import InputError
+from thermo_engine.tables import Problem, read_problems
+from thermo_engine.voting import EarlyStop, Election, Equivalence, Task, Vote, VoteRule
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    problem: Problem
+    vote: Vote
+    traces_used: int
+    tokens_used: int | None
+    tokens_total: int | None
+
+
+def vote(
+    file: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE",
+            help="The output of generate, a row per trace (id, tau, and text or answer), a run folder, or - for stdin.",
+        ),
+    ],
+    task: Annotated[
+        Task | None,
+        typer.Option(
+            help="How answers are read from a trace.", show_default="the file's, or math", rich_help_panel=VOTING
+        ),
+    ] = None,
+    method: Annotated[
+        Literal["difficulty", "majority"],
+        typer.Option("--vote", help="How the traces choose one answer.", rich_help_panel=VOTING),
+    ] = VoteRule.method,
+    theta: ThetaFlag = VoteRule.theta,
+    beta: BetaFlag = VoteRule.beta,
+    low: LowFlag = None,
+    early_stop: EarlyStopFlag = "off",
+    as_json: JsonFlag = False,
+) -> None:
+    """Vote over recorded traces. With --early-stop, replay them one at a time and show the saving."""
+    rule = VoteRule(method, theta, beta, low)
+    problems = read_problems(file, task, needs_tau=method == "difficulty")
+    with ExitStack() as stack:
+        equivalences = {task: stack.enter_context(Equivalence(task)) for task in {p.task for p in problems}}
+        outcomes = [_replay(problem, rule, equivalences[problem.task], early_stop) for problem in problems]
+    if as_json:
+        for outcome in outcomes:
+            print_json(_record(outcome))
+        return
+    if len(outcomes) == 1:
+        print_vote(stdout, outcomes[0].vote)
+    else:
+        _print_outcomes(outcomes)
+    if early_stop != "off":
+        stdout.print(_saving(outcomes))
+
+
+def _replay(problem: Problem, rule: VoteRule, equivalence: Equivalence, early_stop: EarlyStop) -> _Outcome:
+    traces = problem.traces
+    try:
+        election = Election([t.tau for t in traces], [t.sample for t in traces], rule, equivalence, early_stop)
+    except InputError as error:
+        raise InputError(f"id {problem.id!r}: {error}") from None
+    finished = {index: trace.answer for index, trace in enumerate(traces) if trace.finished}
+    used = election.replay(finished)
+
+    def tokens(indices: list[int]) -> int | None:
+        counts = [traces[index].n_tokens for index in indices]
+        return None if None in counts else sum(filter(None, counts))
+
+    return _Outcome(problem, election.vote(), len(used), tokens(used), tokens(list(finished)))
+
+
+def _record(outcome: _Outcome) -> dict[str, object]:
+    problem, vote = outcome.problem, outcome.vote
+    return {
+        "id": problem.id,
+        **({"method": problem.method} if problem.method else {}),
+        "answer": vote.answer,
+        "route": vote.route,
+        "confidence": vote.confidence,
+        "traces_used": outcome.traces_used,
+        "tokens_used": outcome.tokens_used,
+    }
+
+
+def _print_outcomes(outcomes: list[_Outcome]) -> None:
+    columns: dict[str, list[str]] = {
+        "id": [outcome.problem.id for outcome in outcomes],
+        "method": [outcome.problem.method or "" for outcome in outcomes],
+        "answer": [outcome.vote.answer or "(none)" for outcome in outcomes],
+        "route": [outcome.vote.route or "" for outcome in outcomes],
+        "confidence": [f"{outcome.vote.confidence:.2f}" for outcome in outcomes],
+        "traces": [f"{outcome.traces_used}/{len(outcome.problem.traces)}" for outcome in outcomes],
+        "tokens": ["" if outcome.tokens_used is None else f"{outcome.tokens_used:,}" for outcome in outcomes],
+    }
+    columns = {header: cells for header, cells in columns.items() if any(cells)}
+    print_table(stdout, list(columns), zip(*columns.values(), strict=True), ["confidence", "traces", "tokens"])
+
+
+def _saving(outcomes: list[_Outcome]) -> str:
+    used = sum(outcome.traces_used for outcome in outcomes)
+    total = sum(trace.finished for outcome in outcomes for trace in outcome.problem.traces)
+    line = f"Early stop used {used:,} of {total:,} traces"
+    tokens_used = sum(outcome.tokens_used or 0 for outcome in outcomes)
+    if tokens_used and all(outcome.tokens_total is not None for outcome in outcomes):
+        tokens = sum(outcome.tokens_total or 0 for outcome in outcomes)
+        line += f" and {tokens_used:,} of {tokens:,} tokens ({tokens / tokens_used:.2f}× fewer)"
+    return line + "."

@@ -1,0 +1,95 @@
+"""Reads CSV and its relatives as spreadsheets save them: any usual separator, and titles above the header."""
+
+import csv
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import IO
+
+from thermo_engine.errors import InputError
+from thermo_engine.tables.decoding import MAX_ROW_BYTES
+from thermo_engine.tables.row import Commas, Row, column_key
+
+HEADER_SEARCH_LINES = 50
+
+_SEPARATORS = ",\t;|"
+_NO_SEPARATOR = "\x1f"
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    separator: str
+    names: list[str]
+    padded: bool  # written with spaces around the separator, so the cells will be too
+
+
+def find_header(text: IO[str], columns: Collection[str]) -> Header | None:
+    """The first of the opening lines that names the most of `columns`."""
+    known = set(map(column_key, columns))
+    best, most = None, 0
+    text.seek(0)
+    for number, line in enumerate(islice(text, HEADER_SEARCH_LINES), 1):
+        line = line[:50_000].rstrip("\n")
+        for separator in _SEPARATORS:
+            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            matches = len(known.intersection(column_key(name) for name in names if len(name) < 40))
+            if matches > most:
+                # In a file of one column, a comma can only be part of the text.
+                alone = not any(mark in line for mark in _SEPARATORS)
+                best, most = (
+                    Header(number, _NO_SEPARATOR if alone else separator, names, f"{separator} " in line),
+                    matches,
+                )
+    return best
+
+
+def delimited_rows(text: IO[str], name: str, header: Header) -> Iterator[Row]:
+    commas = _commas(text, name, header)
+    for line, cells in _records(text, name, header):
+        # Rows may leave off their last, empty cells, but one cell alone is more likely a footer or a broken line.
+        if any(cell.strip() for cell in cells[len(header.names) :]) or len(cells) == 1 < sum(map(bool, header.names)):
+            raise InputError(
+                f"{name}, line {line}: the header on line {header.line} has {len(header.names)} cells, "
+                f"but this row has {len(cells)}; put text that holds a separator or a line break in double quotes"
+            )
+        cells += [""] * (len(header.names) - len(cells))
+        yield Row(f"{name}, line {line}", zip(header.names, cells, strict=False), commas)
+
+
+def _records(text: IO[str], name: str, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Each record under the header with the line on which it starts, but for empty ones and repeats of the header."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    text.seek(0)
+    lines = islice(text, header.line, None)
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.padded, strict=True)
+    line = header.line + 1
+    try:
+        for cells in reader:
+            if (
+                any(cell.strip(" \t\n\x1a") for cell in cells)
+                and [cells[0].lstrip("\ufeff"), *cells[1:]] != header.names
+            ):
+                yield line, [cell.strip(" ") for cell in cells] if header.padded else cells
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{name}, line {line}: {error}; a cell that opens with a double quote must end with one, "
+            'and a quote inside it is written ""'
+        ) from None
+
+
+def _commas(text: IO[str], name: str, header: Header) -> Commas:
+    """Whether the file has decimal commas, going by the numbers that can be read in only one way."""
+    if header.separator in (",", _NO_SEPARATOR):
+        return "plain"
+    point = comma = False
+    for _, cells in _records(text, name, header):
+        for column, cell in zip(header.names, cells, strict=False):
+            match = re.fullmatch(r"-?(\d+)([.,])(\d+)", cell.strip())
+            if match and (match[1] == "0" or column_key(column) == "tau" or (match[2] == "." and len(match[3]) != 3)):
+                point, comma = point or match[2] == ".", comma or match[2] == ","
+    if comma:
+        return "unclear" if point else "decimal"
+    return "unclear" if header.separator == ";" and not point else "plain"

@@ -1,0 +1,95 @@
+"""Chooses a file's format, by its name where that settles it and otherwise by its content, and yields its rows."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+from thermo_engine.errors import InputError
+from thermo_engine.tables.decoding import Source, as_text, name_of, open_bytes
+from thermo_engine.tables.delimited import delimited_rows, find_header
+from thermo_engine.tables.json_rows import json_values
+from thermo_engine.tables.row import Row, column_key, is_blank
+
+
+def read_rows(path: Source, columns: Sequence[str], *, lines_are: str | None = None) -> Iterator[Row]:
+    """The rows of a JSON Lines, JSON, CSV, TSV or Parquet file, or of standard input for `-`. There is at least one.
+
+    `columns` are the names that the caller knows, by which a header is told from a title. If plain text is welcome,
+    `lines_are` is the column under which each of its lines, or each bare JSON string, is given.
+    """
+    name, empty = name_of(path), True
+    with open_bytes(path) as file:
+        for row in _rows(file, name, Path(path).suffix.lower(), columns, lines_are):
+            empty = False
+            yield row
+    if empty:
+        raise InputError(f"{name} has no rows")
+
+
+def _rows(file: IO[bytes], name: str, suffix: str, columns: Sequence[str], lines_are: str | None) -> Iterator[Row]:
+    is_parquet = file.read(4) == b"PAR1" or suffix == ".parquet"
+    file.seek(0)
+    if is_parquet:
+        yield from _parquet_rows(file, name)
+        return
+    text = as_text(file, name)
+    start = "".join(text.read(4096).split())
+    text.seek(0)
+    if not start:
+        return
+    plain = suffix == ".txt" and lines_are is not None
+    if (
+        start.startswith(('{"', "[{"))
+        or suffix in (".json", ".jsonl", ".ndjson")
+        or (not plain and start.startswith('["'))
+    ):
+        for where, value in json_values(text, name):
+            yield from _json_rows(where, value, columns, lines_are)
+        return
+    header = find_header(text, columns)
+    # A spreadsheet's "Unicode text" is a table with tabs, under a .txt name.
+    if header and (not plain or header.separator == "\t"):
+        yield from delimited_rows(text, name, header)
+    elif lines_are and (plain or not suffix):
+        text.seek(0)
+        for number, line in enumerate(text, 1):
+            if content := line.strip().strip("\ufeff\x1a"):
+                yield Row(f"{name}, line {number}", [(lines_are, content)])
+    else:
+        text.seek(0)
+        raise InputError(
+            f"{name}, line 1: expected a header with columns such as {', '.join(columns[:4])}, "
+            f"but found {text.readline(80).strip()!r}"
+        )
+
+
+def _json_rows(where: str, value: object, columns: Sequence[str], lines_are: str | None) -> Iterator[Row]:
+    if isinstance(value, dict) and not set(map(column_key, value)) & set(map(column_key, columns)):
+        # A wrapper such as {"data": [...]}.
+        lists = [rows for rows in value.values() if isinstance(rows, list) and rows and isinstance(rows[0], dict)]
+        if len(lists) == 1:
+            for number, row in enumerate(lists[0], 1):
+                yield from _json_rows(f"{where}, row {number}", row, columns, lines_are)
+            return
+    if isinstance(value, dict):
+        if not all(map(is_blank, value.values())):
+            yield Row(where, value.items())
+    elif lines_are and isinstance(value, str):
+        yield Row(where, [(lines_are, value)])
+    elif value is not None:
+        raise InputError(f'{where}: a row must be a JSON object, such as {{"{columns[0]}": ...}}')
+
+
+def _parquet_rows(file: IO[bytes], name: str) -> Iterator[Row]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise InputError(f'reading {name} needs pyarrow: pip install ".[parquet]"') from None
+    try:
+        batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)
+        for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
+            if not all(map(is_blank, record.values())):
+                yield Row(f"{name}, row {number}", record.items())
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{name} is not a readable Parquet file: {error}") from None

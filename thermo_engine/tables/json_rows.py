@@ -1,0 +1,94 @@
+"""Reads JSON Lines a line at a time, and JSON documents: a list of rows, or rows printed over several lines."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO
+
+from thermo_engine.errors import InputError
+from thermo_engine.tables.decoding import whole
+
+MAX_DEPTH = 64
+
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")  # joining files leaves byte-order marks between rows
+
+
+def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    merged = dict(pairs)
+    if len(merged) < len(pairs) and (repeated := [key for key, value in pairs if merged[key] not in (value,)]):
+        raise ValueError(f"the key {repeated[0]!r} appears twice with different values")
+    return merged
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+
+
+def json_values(text: IO[str], name: str) -> Iterator[tuple[str, object]]:
+    """Each row's place and value."""
+    first = next((line.strip("\ufeff \t\n") for line in text if not _SPACE.fullmatch(line)), "")
+    text.seek(0)
+    if first.startswith("{") and first.rstrip(",").endswith("}"):
+        for number, line in enumerate(text, 1):
+            yield from _values(line.rstrip("\n"), name, number)
+    else:
+        yield from _values(
+            whole(text, name, "a JSON document, unlike JSON Lines, is read whole, and this one"), name, 1
+        )
+
+
+def parse_cell(text: str, where: str) -> object:
+    """The JSON held in one cell of a table."""
+    value, end = _decode(text.strip(), 0, where, None)
+    if end < len(text.strip()):
+        raise InputError(f"{where}: not valid JSON: there is text after the end")
+    return value
+
+
+def _values(text: str, name: str, line: int) -> Iterator[tuple[str, object]]:
+    """The values in `text`, which starts on `line`. An outer list is stepped through, to know each row's line."""
+    at, counted, in_list = 0, 0, False
+    while True:
+        space = _SPACE.match(text, at)
+        assert space is not None
+        at = space.end()
+        line, counted = line + text.count("\n", counted, at), at
+        if at == len(text):
+            break
+        if text[at] in (",]" if in_list else ",["):
+            in_list ^= text[at] != ","
+            at += 1
+        else:
+            value, at = _decode(text, at, name, line)
+            yield f"{name}, line {line}", value
+    if in_list:
+        raise InputError(f"{name}, line {line}: the list never closes; is the file cut short?")
+
+
+def _decode(text: str, at: int, name: str, line: int | None) -> tuple[object, int]:
+    def place(lines_on: int = 0) -> str:
+        return name if line is None else f"{name}, line {line + lines_on}"
+
+    try:
+        value, end = _DECODER.raw_decode(text, at)
+    except json.JSONDecodeError as error:
+        hint = "; a backslash is written \\\\" if "escape" in error.msg else ""
+        where = place(text.count("\n", at, error.pos))
+        raise InputError(
+            f"{where}: not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}{hint}"
+        ) from None
+    except ValueError as error:
+        raise InputError(f"{place()}: {error}") from None
+    except RecursionError:
+        pass
+    else:
+        if _depth(value) <= MAX_DEPTH:
+            return value, end
+    raise InputError(f"{place()}: nested deeper than the limit of {MAX_DEPTH} levels")
+
+
+def _depth(value: object) -> int:
+    depth, level = 0, [value]
+    while containers := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    return depth

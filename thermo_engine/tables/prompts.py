@@ -1,0 +1,75 @@
+"""Reads a file of prompts, checking every row before any is run."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from thermo_engine.tables.decoding import Source
+from thermo_engine.tables.formats import read_rows
+from thermo_engine.tables.json_rows import parse_cell
+from thermo_engine.tables.row import Row, column_key
+
+Prompt = str | list[dict[str, Any]] | list[int]
+
+_PROMPT_COLUMNS = ("prompt", "problem", "question", "messages")
+
+
+@dataclass(frozen=True)
+class PromptRow:
+    """`prompt` is text, chat messages or token ids. `where` is the row's place, such as "file.csv, line 3"."""
+
+    id: str
+    prompt: Prompt
+    gold: str | None
+    where: str
+
+
+def read_prompts(path: Source) -> list[PromptRow]:
+    """A row with no `id` gets its place among the rows, counted from 0."""
+    prompts: dict[str, PromptRow] = {}
+    for row in read_rows(path, [*_PROMPT_COLUMNS, "id", "gold", "answer"], lines_are="prompt"):
+        id_ = (row.text("id") or str(len(prompts))).strip()
+        if id_ in prompts:
+            raise row.error(f"the id {id_!r} is already taken by {prompts[id_].where}; give each row its own")
+        prompts[id_] = PromptRow(id_, _prompt(row), _gold(row), row.where)
+    return list(prompts.values())
+
+
+def _prompt(row: Row) -> Prompt:
+    column = next((name for name in _PROMPT_COLUMNS if row.value(name) is not None), None)
+    if column is None:
+        raise row.missing(*_PROMPT_COLUMNS)
+    value = row.value(column)
+    if column == "messages" and isinstance(value, str):
+        value = parse_cell(value, f"{row.where}, `messages`")
+    if column != "messages" and not isinstance(value, list):
+        return _encodable(row, row.text(column) or "")
+    if isinstance(value, list) and value:
+        if all(type(item) is int and item >= 0 for item in value):
+            return value
+        if all(isinstance(item, dict) for item in value):
+            return [_message(row, number, item) for number, item in enumerate(value, 1)]
+    raise row.error(f"`{column}` must be a list of messages, each with a role and content, or of token ids")
+
+
+def _message(row: Row, number: int, fields: dict[str, Any]) -> dict[str, Any]:
+    message = Row(f"{row.where}, message {number}", fields.items())
+    if (role := message.text("role")) is None:
+        raise message.missing("role")
+    if not message.has("content"):
+        raise message.missing("content")
+    others = {key: value for key, value in fields.items() if column_key(key) not in ("role", "content")}
+    return {"role": role.strip().lower(), "content": _encodable(message, message.text("content") or ""), **others}
+
+
+def _gold(row: Row) -> str | None:
+    value = row.value("gold", "answer")
+    if isinstance(value, list) and all(isinstance(item, str | int | float) for item in value):
+        return ", ".join(map(str, value)) or None
+    return row.answer("gold", "answer")
+
+
+def _encodable(row: Row, text: str) -> str:
+    if half := re.search("[\ud800-\udfff]", text):
+        raise row.error(f"the prompt holds {half[0]!a}, which is only half of a character")
+    return text

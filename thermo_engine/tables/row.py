@@ -1,0 +1,128 @@
+"""One row of any format, and how its cells become text and numbers."""
+
+import math
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from functools import lru_cache
+from typing import Literal
+
+from thermo_engine.errors import InputError
+
+# What a comma between digits means in a file: nothing special, a decimal mark, or either.
+Commas = Literal["plain", "decimal", "unclear"]
+
+_CONFLICT = object()
+
+
+@lru_cache(maxsize=1024)
+def column_key(header: str) -> str:
+    """`N Tokens`, `nTokens` and `n_tokens` are one column, as are `τ` and `tau`."""
+    return re.sub(r"[\W_]", "", header.casefold()).replace("τ", "tau")
+
+
+class Row:
+    """Cells by column name. Where a method takes several names, it reads the first whose cell is not blank."""
+
+    def __init__(self, where: str, cells: Iterable[tuple[str, object]], commas: Commas = "plain") -> None:
+        self.where = where
+        self._commas = commas
+        self._headers: list[str] = []
+        self._cells: dict[str, object] = {}
+        for header, cell in cells:
+            self._headers.append(header)
+            if self._cells.setdefault(column_key(header), cell) not in (cell,):
+                self._cells[column_key(header)] = _CONFLICT
+
+    def error(self, cause: str) -> InputError:
+        return InputError(f"{self.where}: {cause}")
+
+    def missing(self, *names: str) -> InputError:
+        """The error for a row with no value in any of these columns."""
+        if blank := [name for name in names if self.has(name)]:
+            return self.error(f"`{blank[0]}` is empty")
+        found = ", ".join(map(_shown, self._headers[:12]))
+        return self.error(f"expected a column named {' or '.join(f'`{name}`' for name in names)}, but found {found}")
+
+    def has(self, *names: str) -> bool:
+        return any(column_key(name) in self._cells for name in names)
+
+    def value(self, *names: str) -> object:
+        return self._first(names)[1]
+
+    def text(self, *names: str) -> str | None:
+        """Text exactly as written, so that `025` stays `025`. A stored number 18.0 is `18`."""
+        name, cell = self._first(names)
+        if cell is None or isinstance(cell, str):
+            return cell
+        if isinstance(cell, float):
+            return str(int(cell)) if cell.is_integer() and abs(cell) < 2**53 else repr(cell)
+        if isinstance(cell, int | Decimal):
+            return str(cell)
+        raise self.error(f"`{name}` must be text or a number, not {_shown(cell)}")
+
+    def answer(self, *names: str) -> str | None:
+        """Text that may be a number with a decimal comma, which is then given a point."""
+        name, text = self._first(names)[0], (self.text(*names) or "").strip()
+        if self._commas == "plain" or not re.fullmatch(r"[-−]?\d+,\d+ ?%?", text):
+            return text or None
+        if re.match(r"[-−]?0,", text) or (self._commas == "decimal" and not re.fullmatch(r"\D?\d{1,3},\d{3}", text)):
+            return text.replace(",", ".")
+        raise self.error(
+            f"`{name}` is {text}, which may or may not have a decimal comma; "
+            f"write {text.replace(',', '.')} for a decimal, or ${text}$ to keep it as it is"
+        )
+
+    def number(self, name: str) -> float | None:
+        """A small real number such as τ, in which a comma can only be a decimal mark."""
+        if (text := self.text(name)) is None:
+            return None
+        digits = text.strip().lstrip("'").replace("−", "-").replace(",", ".")
+        if not re.fullmatch(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", digits) or not math.isfinite(float(digits)):
+            raise self.error(f"`{name}` must be a number, not {_shown(text)}")
+        return float(digits)
+
+    def count(self, name: str) -> int | None:
+        """A whole number, in which any mark before three digits groups thousands."""
+        if (text := self.text(name)) is None:
+            return None
+        digits = text.strip().lstrip("'+")
+        if self._commas != "decimal" and re.fullmatch(r"[1-9]\d{0,2}\.000", digits):
+            raise self.error(f"`{name}` is {digits}; write {digits[:-4]} or {digits.replace('.', '')}")
+        if match := re.fullmatch(r"([1-9]\d{0,2}(?:[\s,.'’_]\d{3}){1,5}|\d{1,18})(?:[.,]0+)?", digits):
+            return int(re.sub(r"\D", "", match[1]))
+        if (
+            re.fullmatch(r"\d(?:[.,]\d+)?[eE]\+?\d\d?", digits)
+            and (number := float(digits.replace(",", "."))).is_integer()
+        ):
+            return int(number)
+        raise self.error(f"`{name}` must be a whole number, 0 or more, not {_shown(text)}")
+
+    def flag(self, name: str) -> bool | None:
+        if (text := self.text(name)) is None:
+            return None
+        word = text.strip().casefold()
+        if word not in ("true", "yes", "y", "1", "false", "no", "n", "0"):
+            raise self.error(f"`{name}` must be true or false, not {_shown(text)}")
+        return word in ("true", "yes", "y", "1")
+
+    def _first(self, names: tuple[str, ...]) -> tuple[str, object]:
+        for name in names:
+            cell = self._cells.get(column_key(name))
+            if cell is _CONFLICT:
+                raise self.error(f"two columns are named `{name}`, and they differ; remove or rename one")
+            if not is_blank(cell):
+                return name, cell
+        return names[0], None
+
+
+def is_blank(cell: object) -> bool:
+    """NaN is how pandas writes an empty cell."""
+    return (
+        cell is None or (isinstance(cell, str) and not cell.strip()) or (isinstance(cell, float) and math.isnan(cell))
+    )
+
+
+def _shown(cell: object) -> str:
+    text = repr(cell)
+    return text if len(text) <= 40 else text[:39] + "…"

@@ -1,0 +1,215 @@
+"""Reduces a maths answer to a canonical form. Answers mean the same when their forms are equal.
+
+This module reads the structure: lists, tuples, sets, intervals, matrices and labels such as `x =`. The single values
+inside are read exactly if they are plain numbers, and by the caller's `evaluate` otherwise.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import Literal
+
+from thermo_engine.voting.notation import WORDS, plain_number, tidy, without_thousands_commas, without_unit
+
+MAX_LENGTH = 1000
+MAX_DEPTH = 20
+MAX_PLUS_MINUS = 64
+
+Evaluate = Callable[[str], Fraction | str | None]
+
+
+@dataclass(frozen=True)
+class Form:
+    """`kind` and `value` are the meaning. The other fields say how it was written, which only grading looks at."""
+
+    kind: Literal["number", "formula", "words", "tuple", "set", "interval", "matrix"]
+    value: Hashable
+    parts: tuple["Form", ...] = field(default=(), compare=False)
+    label: str = field(default="", compare=False)
+    places: int = field(default=0, compare=False)  # digits after the decimal point
+    percent: bool = field(default=False, compare=False)
+    bare: bool = field(default=False, compare=False)  # a list with no brackets
+
+
+_VARIABLE = (
+    r"(?:[A-Za-z]|\\(?:alpha|beta|gamma|delta|theta|lambda|mu|phi|varphi|omega|rho|sigma))"
+    r"(?: ?_ ?(?:\w|\{[^{}]*\}|\\\w+))?"
+)
+_NAME = (
+    rf"(?:{_VARIABLE}(?:\^\{{-1\}}|')?(?: ?\([\w, ]+\))?|(?:m? ?\\angle )?[A-Z]{{1,4}}|{WORDS}?[A-Za-z][A-Za-z ]{{2,}})"
+)
+_LABEL = re.compile(rf"({_NAME}|\( ?{_NAME}(?: ?, ?{_NAME})+ ?\)) ?(?:=|\\in\b|\\approx|(?<=[A-Za-z ]{{3}}):) ?(.+)")
+_QUANTIFIER = re.compile(
+    rf",? ?{WORDS}? ?(?:\bfor (?:all|any|every|some|each)\b|\\forall|\bwhere\b)"
+    r"(?:(?!\band\b|\bor\b)[^=])*?(?=,? ?\b(?:and|or)\b|$)"
+    r"|, ?[a-z] ?\\in ?\\mathbb ?\{?[ZN]\}?$"
+)
+_SEPARATOR = r"[,;] ?(?:(?:and|or)\b)?|\b(?:and|or)\b|\\cup\b"
+_ORDER = r"<|>|\\le\b|\\ge\b"
+_MATRIX = re.compile(r"[(\[]? ?\\begin\{([pb]?matrix|array)\}(?:\{[clr ]+\})?(.*)\\end\{\1\} ?[)\]]?")
+_INFINITY = {sign: Form("words", f"{sign}∞") for sign in "+-"}
+
+
+def as_words(answer: str) -> Form:
+    """The form of an answer that is compared as text: spacing aside, and letter case aside if it holds words."""
+    text = "".join(answer.replace(WORDS, "").split())
+    return Form("words", text.casefold() if re.search(r"(?<![\\A-Za-z])[A-Za-z]{2}", answer) else text)
+
+
+def read_form(answer: str, evaluate: Evaluate) -> Form:
+    """`evaluate` gives a formula's number or fingerprint. Which formulas it is asked does not depend on its replies."""
+    if len(answer) > MAX_LENGTH or max(_depths(answer), default=0) > MAX_DEPTH:
+        return Form("words", "".join(answer.split()))
+    text = tidy(answer)
+    text = _QUANTIFIER.sub("", text).strip() or text
+    # Only where the answer is one number is the comma in 1,000 known not to separate a list.
+    if re.fullmatch(r"[^\d,(\[{]*\d{1,3}(?:,\d{3})+(?:\.\d+)?[^\d,]*(?:\^\{\d\})?", text):
+        text = without_thousands_commas(text)
+    return _Reader(evaluate).listing(text)
+
+
+class _Reader:
+    def __init__(self, evaluate: Evaluate) -> None:
+        self._evaluate = evaluate
+        self._plus_minus_left = MAX_PLUS_MINUS
+
+    def listing(self, text: str) -> Form:
+        """Values separated by commas, `and`, `or` or ∪."""
+        pieces, separators = _split(text, _SEPARATOR)
+        items = [self._item(signed) for piece in pieces if piece for signed in self._both_signs(piece)]
+        if any("or" in separator for separator in separators) and len({item.label for item in items} - {""}) < 2:
+            items = list(dict.fromkeys(items))
+        if len(items) == 1:
+            return items[0]
+        labels = [item.label for item in items]
+        if items and all(labels) and len(set(labels)) == len(labels) and not all("_" in label for label in labels):
+            # x = 1, y = 2 is the pair (1, 2) in whichever order it is written; x_1 and x_2 are just two roots.
+            by_label = tuple(sorted(items, key=lambda item: item.label))
+            return Form("tuple", by_label, tuple(items), bare=True)
+        return Form("set", frozenset(Counter(items).items()), tuple(items), bare=True)
+
+    def _both_signs(self, text: str) -> list[str]:
+        if not re.search(r"\\(?:pm|mp)(?![a-z])", text) or text.startswith(r"\{") or not self._plus_minus_left:
+            return [text]
+        self._plus_minus_left -= 1
+        return [
+            re.sub(r"\\mp(?![a-z]) ?", minus, re.sub(r"\\pm(?![a-z]) ?", plus, text)) for plus, minus in ("+-", "-+")
+        ]
+
+    def _item(self, text: str) -> Form:
+        text = text.strip()
+        if (labelled := _LABEL.fullmatch(text)) and len(_split(labelled[2], _ORDER)[0]) == 1:
+            value = _split(labelled[2], r"=|\\approx")[0]
+            exact = value[-2] if len(value) > 1 and r"\approx" in labelled[2] else value[-1]
+            label = re.sub(rf"[ {WORDS}{{}}]", "", labelled[1])
+            return replace(self._item(exact), label=label)
+        if len(sides := _split(text, r"\\approx")[0]) == 2:
+            return self._item(sides[0] or sides[1])
+        return self._matrix(text) or self._bracketed(text) or self._inequality(text) or self._value(text)
+
+    def _matrix(self, text: str) -> Form | None:
+        if not (match := _MATRIX.fullmatch(text)) or r"\begin" in match[2]:
+            return None
+        rows = [row.split("&") for row in match[2].split(r"\cr") if row.strip()]
+        cells = tuple(self._value(cell.strip()) for row in rows for cell in row)
+        if len(rows) in (1, len(cells)):
+            return Form("tuple", cells, cells)
+        return Form("matrix", (len(rows), cells), cells)
+
+    def _bracketed(self, text: str) -> Form | None:
+        if text in (r"\mathbb{R}", r"\mathbb R") or as_words(text).value == "allrealnumbers":
+            return _interval("(", _INFINITY["-"], _INFINITY["+"], ")")
+        match = re.fullmatch(r"(\\\{|[(\[{])(.+?)(\\\}|[)\]}])", text)
+        if not match or min(_depths(match[2])) < 0:
+            return None
+        opening, inside, closing = match[1], match[2].strip(), match[3]
+        if opening.endswith("{"):
+            builder = re.fullmatch(rf"{_VARIABLE} ?(?:\\in ?\\mathbb ?\{{?R\}}?)? ?(?:\||:|\\mid\b)(.+)", inside)
+            return replace(self.listing(builder[1] if builder else inside), bare=False)
+        pieces = _split(inside, "[,;]")[0]
+        if len(pieces) == 1:
+            return self._item(inside) if opening + closing == "()" else None
+        parts = tuple(self._item(piece) for piece in pieces)
+        return _interval(opening, parts[0], parts[1], closing) if len(parts) == 2 else Form("tuple", parts, parts)
+
+    def _inequality(self, text: str) -> Form | None:
+        """The interval that `x > 1` or `0 < x ≤ 2` describes."""
+        if excluded := re.fullmatch(
+            rf"(?:{_VARIABLE} ?\\ne\b(.+)|\\mathbb\{{R\}} ?(?:\\setminus|-) ?\\\{{([^,]+)\\\}})", text
+        ):
+            point = self._value((excluded[1] or excluded[2]).strip())
+            rays = (_interval("(", _INFINITY["-"], point, ")"), _interval("(", point, _INFINITY["+"], ")"))
+            return Form("set", frozenset(Counter(rays).items()), rays)
+        sides, signs = _split(text, _ORDER)
+        if signs and set(signs) <= {">", r"\ge"}:
+            sides, signs = sides[::-1], [{">": "<", r"\ge": r"\le"}[sign] for sign in reversed(signs)]
+        if not signs or not set(signs) <= {"<", r"\le"}:
+            return None
+        if len(sides) == 2 and not _has_unknown(sides[1]):
+            sides, signs = [r"-\infty", *sides], ["<", *signs]
+        elif len(sides) == 2 and not _has_unknown(sides[0]):
+            sides, signs = [*sides, r"\infty"], [*signs, "<"]
+        if len(sides) != 3 or not re.fullmatch(_VARIABLE, sides[1]):
+            return None
+        opening, closing = "(" if signs[0] == "<" else "[", ")" if signs[1] == "<" else "]"
+        return replace(_interval(opening, self._value(sides[0]), self._value(sides[2]), closing), label=sides[1])
+
+    def _value(self, text: str) -> Form:
+        text = without_thousands_commas(without_unit(text))
+        if infinity := re.fullmatch(r"([-+]?) ?\\infty", text):
+            return _INFINITY[infinity[1] or "+"]
+        if based := re.fullmatch(r"\(?0*(\d[\dA-Fa-f]*)\)? ?_ ?\{? ?(\d+) ?\}?", text):
+            # math-verify drops the base. A question that asks for base 8 is not answered in another.
+            if based[2] != "10" or not based[1].isdigit():
+                return Form("words", f"{based[1].upper()}_{based[2]}")
+            text = based[1]
+        if option := re.fullmatch(rf"{WORDS}? ?([A-Z])", text):
+            return Form("words", option[1])
+        percent = text.endswith("%")
+        body = text.removesuffix("%").strip()
+        value: Fraction | str | None = plain_number(body)
+        if value is None and not _is_prose(body):
+            value = self._evaluate(body)
+        if isinstance(value, Fraction):
+            decimals = re.fullmatch(r"[-+]?\d*\.(\d+)", body)
+            places = len(decimals[1]) + 2 * percent if decimals else 0
+            return Form("number", value / 100 if percent else value, places=places, percent=percent)
+        return as_words(text) if value is None or percent else Form("formula", value)
+
+
+def _interval(opening: str, start: Form, end: Form, closing: str) -> Form:
+    # Nothing in (1, 2) says whether it is a point or an open interval, so both have one form.
+    if opening + closing == "()":
+        return Form("tuple", (start, end), (start, end))
+    return Form("interval", (opening + closing, (start, end)), (start, end))
+
+
+def _has_unknown(text: str) -> bool:
+    return bool(re.search(r"[A-Za-df-z]", re.sub(r"\\(?!alpha|beta|theta|lambda)[a-z]+", "", text)))
+
+
+def _is_prose(text: str) -> bool:
+    """As a formula, a word would be a product of letters and equal its anagrams, and 4:30 would be a quotient."""
+    letters = re.sub(r"\\(?:begin|end|operatorname)\{\w+\}|\\[A-Za-z]+", " ", text)
+    return not text or bool(
+        re.search(rf"{WORDS}|:|[A-Za-z]{{4}}|^(?:[A-Z][a-z]+|[A-Z]+|[a-z]{{3}}|no)$|[^\x00-\x7f°α-ω]", letters)
+    )
+
+
+def _depths(text: str) -> list[int]:
+    """How many brackets are open after each character. Any kind closes any other, as in (0, 1]."""
+    depths, depth = [], 0
+    for character in text:
+        depth += (character in "([{") - (character in ")]}")
+        depths.append(depth)
+    return depths
+
+
+def _split(text: str, separator: str) -> tuple[Sequence[str], Sequence[str]]:
+    """The pieces between the separators that lie outside all brackets, and those separators."""
+    depths = _depths(text)
+    cuts = [match for match in re.finditer(separator, text) if depths[match.start()] == 0]
+    starts, ends = [0, *(cut.end() for cut in cuts)], [*(cut.start() for cut in cuts), len(text)]
+    return [text[start:end].strip() for start, end in zip(starts, ends, strict=True)], [cut[0] for cut in cuts]

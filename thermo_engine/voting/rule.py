@@ -1,0 +1,69 @@
+"""What goes into a vote, and what comes out."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Literal
+
+from thermo_engine.errors import InputError
+
+Method = Literal["difficulty", "majority"]
+Route = Literal["easy", "hard"]
+
+
+@dataclass(frozen=True)
+class VoteRule:
+    """How traces vote.
+
+    Under `difficulty`, the traces of the `low` lowest τ (default: half of them) vote first. A top share above `theta`
+    settles it; otherwise every trace votes with weight exp(`beta`·τ). Under `majority`, each trace has one vote.
+    """
+
+    method: Method = "difficulty"
+    theta: float = 0.4
+    beta: float = 1.25
+    low: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.method not in ("difficulty", "majority"):
+            raise InputError(f"--vote must be difficulty or majority, not {self.method!r}")
+        if not _is_finite(self.theta) or not 0 <= self.theta <= 1:
+            raise InputError(f"--theta is a share of the low traces, from 0 to 1, not {self.theta!r}")
+        if not _is_finite(self.beta):
+            raise InputError(f"--beta must be a finite number, such as 1.25, not {self.beta!r}")
+        if self.low is not None and not (_is_finite(self.low) and isinstance(self.low, Integral) and self.low >= 1):
+            raise InputError(f"--low is how many τ count as low, a whole number from 1 up, not {self.low!r}")
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The traces that gave one answer, however they spelt it. `share` is of the weight of all traces that voted."""
+
+    answer: str
+    count: int
+    share: float
+
+
+@dataclass(frozen=True)
+class Vote:
+    """The outcome for one problem.
+
+    `route` is None under `majority`. `confidence` is the top answer's share of the low traces that were read (of all
+    traces read, under `majority`). `tally`, winner first, and `unanswered` cover the traces that voted: on the easy
+    route, only the low ones.
+    """
+
+    answer: str | None
+    method: Method
+    route: Route | None
+    confidence: float
+    tally: tuple[Pool, ...]
+    reason: str
+    unanswered: int = 0
+
+    def to_dict(self) -> dict[str, str | float | None]:
+        return {"answer": self.answer, "method": self.method, "route": self.route, "confidence": self.confidence}
