@@ -1,0 +1,108 @@
+"""Fetches a checkpoint's files from the Hugging Face Hub, one at a time and all from one commit.
+
+The cache comes first, so a model that has been used before opens with no request. Which optional files exist is
+taken from the commit's file list, because a failed download does not tell a missing file from a failing mirror.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from huggingface_hub import HfApi, cached_assets_path, errors, hf_hub_download, try_to_load_from_cache
+
+from thermo_engine.checkpoint.families import suggest_known
+from thermo_engine.checkpoint.fields import one_line
+from thermo_engine.checkpoint.source import Source, files_in
+from thermo_engine.errors import InputError, ThermoError
+
+_TIMEOUT_SECONDS = 15
+
+
+def hub_source(repo: str, revision: str | None) -> Source:
+    config = _cached(repo, "config.json", revision)
+    reached = config is None
+    if config is None:
+        commit, files = _list_files(repo, revision)
+        if "config.json" not in files:
+            return Source(repo, commit, files, Path)  # Nothing is fetched from a source without a config.
+        # Downloading by branch name is what makes the cache remember the branch's commit.
+        config = _download(repo, "config.json", revision)
+    commit = config.parent.name
+
+    def fetch(file: str) -> Path:
+        nonlocal reached
+        if path := _cached(repo, file, commit):
+            return path
+        if not reached:
+            _list_files(repo, commit)  # With no network this fails at once, where a download would retry for long.
+            reached = True
+        return _download(repo, file, commit)
+
+    return Source(repo, commit, _files_of_snapshot(repo, config.parent), fetch)
+
+
+def _files_of_snapshot(repo: str, snapshot: Path) -> frozenset[str]:
+    with suppress(OSError, ValueError):
+        return frozenset(json.loads(_saved_list(repo, snapshot.name).read_text(encoding="utf-8")))
+    try:
+        return _list_files(repo, snapshot.name)[1]
+    except ThermoError:
+        return files_in(snapshot)  # Another program filled the cache, and the Hub cannot be asked.
+
+
+def _list_files(repo: str, revision: str | None) -> tuple[str, frozenset[str]]:
+    with _explained(repo, revision):
+        info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+    commit, files = str(info.sha), sorted(file.rfilename for file in info.siblings or [] if "/" not in file.rfilename)
+    with suppress(OSError):  # A read-only cache only costs this request again.
+        _saved_list(repo, commit).write_text(json.dumps(files), encoding="utf-8")
+    return commit, frozenset(files)
+
+
+def _saved_list(repo: str, commit: str) -> Path:
+    return cached_assets_path("thermo-engine", namespace=repo, subfolder=commit) / "files.json"
+
+
+def _cached(repo: str, file: str, revision: str | None) -> Path | None:
+    with _explained(repo, revision):
+        path = try_to_load_from_cache(repo, file, revision=revision)
+    return Path(path) if isinstance(path, str) else None
+
+
+def _download(repo: str, file: str, revision: str | None) -> Path:
+    with _explained(repo, revision):
+        return Path(hf_hub_download(repo, file, revision=revision))
+
+
+@contextmanager
+def _explained(repo: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The client lets through the errors of whichever HTTP library it is built on.
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        raise _explain(cause or error, repo, revision) from error
+
+
+def _explain(error: BaseException, repo: str, revision: str | None) -> ThermoError:
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if isinstance(error, errors.GatedRepoError):
+        return InputError(f"{repo} is gated; ask for access at https://huggingface.co/{repo}, then `hf auth login`.")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return InputError(f"{repo} has no revision {revision!r}; give --revision a branch, tag or commit that exists.")
+    if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+        return InputError(
+            f"{repo!r} is neither a folder nor a model that the Hub will serve{f' (HTTP {status})' if status else ''}; "
+            f"check the spelling, or run `hf auth login` if it is private.{suggest_known(repo)}"
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return ThermoError(f"{repo} is not fully cached and HF_HUB_OFFLINE is set; unset it, or give a local folder.")
+    if status is None and isinstance(error, OSError) and not isinstance(error, ConnectionError | TimeoutError):
+        return ThermoError(
+            f"{repo} could not be saved ({one_line(error)}); free some space or move HF_HOME, and retry."
+        )
+    cause = f"HTTP {status}" if status else one_line(error)
+    return ThermoError(
+        f"{repo} is not fully cached and the Hub cannot be reached ({cause}); "
+        "check the network and retry, or give a local folder."
+    )

@@ -1,0 +1,116 @@
+"""Opens a checkpoint from a Hub id, an alias or a folder, and refuses what it can before any weights are fetched."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from thermo_engine.checkpoint.config import ModelConfig, parse_config
+from thermo_engine.checkpoint.families import Thinking, find_known, known_checkpoints, suggest_known
+from thermo_engine.checkpoint.shards import find_shards
+from thermo_engine.checkpoint.source import Source, folder_source
+from thermo_engine.checkpoint.tokenizer import Tokenizer
+from thermo_engine.checkpoint.tokenizer_files import has_tokenizer, load_tokenizer, stand_in_tokenizer
+from thermo_engine.checkpoint.weights import Tensors, Weights
+from thermo_engine.errors import InputError
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # The Hub id or the folder.
+    revision: str | None  # The commit, when the files came from the Hub.
+    config: ModelConfig
+    tokenizer: Tokenizer
+    stop_ids: frozenset[int]
+    thinking: Thinking
+    _load: Callable[[], Tensors] = field(repr=False)
+
+    @property
+    def thinks(self) -> bool:
+        return self.thinking != "never"
+
+    @cached_property
+    def weights(self) -> Weights:
+        """The first use downloads the weights and checks every tensor's shape."""
+        return Weights(self.config, self._load())
+
+
+def open_checkpoint(
+    model: str | os.PathLike[str], *, revision: str | None = None, random_weights: bool = False
+) -> Checkpoint:
+    folder = _as_folder(model)
+    known = None if folder else find_known(os.fspath(model))
+    if folder:
+        if revision is not None:
+            raise InputError(f"{folder} is a folder, which has no revisions; leave out --revision.")
+        source = folder_source(folder)
+    elif known and random_weights:
+        source = Source(known.id, None, frozenset(), Path)  # No files, so that no cache can change the result.
+    else:
+        from thermo_engine.checkpoint.hub import hub_source  # Slow to import.
+
+        source = hub_source(known.id if known else os.fspath(model), revision)
+
+    settings = known.config if known and random_weights else _read_config(source)
+    config = parse_config(settings, source.name)
+    load = partial(_random, config) if random_weights else partial(_stored, source, find_shards(source), config)
+    if random_weights and not has_tokenizer(source):
+        tokenizer, stop_ids = stand_in_tokenizer(config.vocab), []
+    else:
+        tokenizer = load_tokenizer(source, config.vocab)
+        stop_ids = _eos_ids(settings) + _eos_ids(source.read_json("generation_config.json"))
+    return Checkpoint(
+        name=source.name,
+        revision=source.revision,
+        config=config,
+        tokenizer=tokenizer,
+        stop_ids=frozenset(i for i in (*stop_ids, tokenizer.eos_id) if type(i) is int and 0 <= i < config.vocab),
+        thinking=known.thinking if known else tokenizer.template.thinking() if tokenizer.template else "never",
+        _load=load,
+    )
+
+
+def _as_folder(model: str | os.PathLike[str]) -> Path | None:
+    """The folder that `model` names, or None if it is an alias or could be a Hub id."""
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"The model is of type {type(model).__name__}; give a Hub id, an alias or a folder.")
+    text = os.fspath(model)
+    path = os.path.expanduser(text)
+    if os.path.isdir(path):
+        return Path(path)
+    if os.path.isfile(path):
+        raise InputError(f"{text!r} is a file; give the folder that holds config.json and the safetensors weights.")
+    if not isinstance(model, str) or text.startswith((".", "/", "~")) or text.endswith("/") or "\\" in text:
+        raise InputError(f"The folder {text!r} does not exist; check the path.")
+    if text.count("/") == 1 or find_known(text):
+        return None
+    aliases = ", ".join(known.aliases[0] for known in known_checkpoints())
+    raise InputError(f"{text!r} is not a folder, a Hub id (owner/name) or an alias ({aliases}).{suggest_known(text)}")
+
+
+def _read_config(source: Source) -> dict[str, Any]:
+    if "config.json" in source.files:
+        return source.read_json("config.json")
+    if any(file.endswith(".gguf") for file in source.files):
+        raise InputError(f"{source.name} holds GGUF files, which are not supported; use the safetensors original.")
+    raise InputError(f"{source.name} has no config.json; give a whole model saved in the transformers layout.")
+
+
+def _eos_ids(settings: Mapping[str, Any]) -> list[object]:
+    ids = settings.get("eos_token_id")
+    return ids if isinstance(ids, list) else [ids]
+
+
+# The two kinds of tensors import torch, which takes seconds, so they wait until the weights are wanted.
+def _stored(source: Source, shards: list[str], config: ModelConfig) -> Tensors:
+    from thermo_engine.checkpoint.stored_tensors import StoredTensors
+
+    return StoredTensors(source, shards, config)
+
+
+def _random(config: ModelConfig) -> Tensors:
+    from thermo_engine.checkpoint.random_tensors import RandomTensors
+
+    return RandomTensors(config)
