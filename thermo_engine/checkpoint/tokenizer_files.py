@@ -50,6 +50,8 @@ def load_tokenizer(source: Source, size: int) -> Tokenizer:
     add_bos = settings.get("add_bos_token")
     if add_bos is None:  # transformers 5 drops the key when it saves. Having a `bos_token` says nothing.
         add_bos = vocabulary.default_bos is not None or (template is not None and template.writes_bos())
+    elif isinstance(vocabulary, JsonVocabulary):  # A BOS that tokenizer.json adds cannot be switched off.
+        add_bos = add_bos or vocabulary.default_bos is not None
     return Tokenizer(vocabulary, special, template, add_bos=bool(add_bos), size=size)
 
 

@@ -1,0 +1,115 @@
+import json
+import shutil
+
+import pytest
+import transformers
+
+from thermo_engine.checkpoint import open_checkpoint
+from thermo_engine.errors import InputError
+
+USER = {"role": "user", "content": "Is 1 < 2 & 温度 > 0?"}
+CHATS = [
+    [USER],
+    [
+        {"role": "system", "content": "Be brief."},
+        USER,
+        {"role": "assistant", "content": "<think>\nhm</think>Yes"},
+        USER,
+    ],
+]
+
+
+@pytest.fixture
+def with_template(checkpoint_folder):
+    return lambda template: open_checkpoint(checkpoint_folder(tokenizer_config={"chat_template": template})).tokenizer
+
+
+@pytest.mark.parametrize(
+    ("name", "thinking", "has_bos"),
+    [
+        ("Qwen3-0.6B", "optional", False),
+        ("DeepSeek-R1-Distill-Qwen-1.5B", "always", True),
+        ("Hunyuan-1.8B-Instruct", "optional", True),
+    ],
+)
+def test_published_templates_render_as_in_transformers(shared, checkpoint_folder, name, thinking, has_bos):
+    folder = checkpoint_folder(config={"vocab_size": 2000})
+    shutil.copyfile(shared / "models" / name / "tokenizer_config.json", folder / "tokenizer_config.json")
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    theirs.backend_tokenizer.save(str(folder / "tokenizer.json"))  # Now with this model's special tokens.
+    checkpoint = open_checkpoint(folder)
+    for chat in CHATS:
+        for think in (None, True, False):
+            options = {} if think is None else {"enable_thinking": think}
+            expected = theirs.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **options)
+            assert checkpoint.tokenizer.render_chat(chat, think=think) == expected
+    assert checkpoint.thinking == thinking
+    assert checkpoint.tokenizer.encode_raw("") == ([theirs.bos_token_id] if has_bos else [])
+
+
+def test_smollm2_renders_as_in_transformers():
+    checkpoint = open_checkpoint("smollm2-135m")
+    theirs = transformers.AutoTokenizer.from_pretrained(checkpoint.name)
+    for chat in CHATS:
+        expected = theirs.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        assert checkpoint.tokenizer.render_chat(chat, think=None) == expected
+
+
+def test_the_template_file_wins_and_has_the_conventions_of_transformers(checkpoint_folder):
+    folder = checkpoint_folder()
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}\n  {% break %}\n{% endfor %}"
+        "{{ strftime_now('%%') }}{{ nothing }}{{ tools is none }}"
+    )
+    expected = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template([USER, USER], tokenize=False)
+    assert json.dumps(USER, ensure_ascii=False) in expected
+    assert open_checkpoint(folder).tokenizer.render_chat([USER, USER], think=None) == expected
+
+
+def test_the_default_of_several_templates_is_used(with_template):
+    tokenizer = with_template([{"name": "tool_use", "template": "a"}, {"name": "default", "template": "b"}])
+    assert tokenizer.render_chat([USER], think=None) == "b"
+
+
+def test_a_template_that_only_mentions_thinking_tags_does_not_think(checkpoint_folder):
+    template = "{{ messages[0].content.split('<think>')[0].split('</think>')[-1] }}"
+    assert not open_checkpoint(checkpoint_folder(tokenizer_config={"chat_template": template})).thinks
+
+
+def test_openai_style_messages(with_template):
+    tokenizer = with_template("{{ messages[0].role }}:{{ messages[0].content }}")
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    assert tokenizer.render_chat([{"role": "developer", "content": parts}], think=None) == "system:a\nb"
+
+
+@pytest.mark.parametrize(
+    ("messages", "message"),
+    [
+        ([], "list of messages"),
+        ("hello", "list of messages"),
+        ([USER, "hello"], "Message 2 .*`role`"),
+        ([{"role": "human", "content": "a"}], "`role`"),
+        ([{"role": "user"}], "`content`"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "`content`"),
+    ],
+)
+def test_malformed_messages_are_refused(with_template, messages, message):
+    with pytest.raises(InputError, match=message):
+        with_template("ok").render_chat(messages, think=None)
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, "no chat template"),
+        ("{% if %}", "Expected an expression"),
+        ("{{ raise_exception('Roles must\\nalternate') }}", "Roles must alternate"),
+        ("{{ ''.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+    ],
+)
+def test_a_missing_failing_or_unsafe_template_still_allows_raw_prompts(with_template, template, message):
+    tokenizer = with_template(template)
+    with pytest.raises(InputError, match=f"{message}.*--raw"):
+        tokenizer.render_chat([USER], think=None)
+    assert tokenizer.decode(tokenizer.encode_raw("hi")) == "hi"

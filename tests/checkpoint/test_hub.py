@@ -1,0 +1,170 @@
+"""Runs the real Hub client against a stand-in on the loopback interface."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+from thermo_engine.checkpoint import open_checkpoint
+from thermo_engine.errors import InputError, ThermoError
+
+REPO, COMMIT = "owner/model", "c0ffee" + "0" * 34
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        hub.requests.append(path)
+        listing = path.startswith("/api/")
+        if hub.failure and (not listing or hub.failure[1] != "GatedRepo"):  # Anyone may list a gated model's files.
+            self.reply(hub.failure[0], b"{}", {"X-Error-Code": hub.failure[1]})
+        elif listing:
+            siblings = [{"rfilename": file.name} for file in hub.folder.iterdir()]
+            self.reply(200, json.dumps({"id": REPO, "sha": COMMIT, "siblings": siblings}).encode(), {})
+        else:
+            body = (hub.folder / path.rpartition("/")[2]).read_bytes()
+            self.reply(200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()})
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folder, self.requests, self.failure = folder, [], None
+        threading.Thread(target=self.serve_forever, args=(0.01,)).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+    def downloads(self):
+        return {path.rpartition("/")[2] for path in self.requests if "/resolve/" in path}
+
+
+@pytest.fixture
+def hub(checkpoint_folder, tmp_path, monkeypatch):
+    server = Hub(checkpoint_folder(sharded=True))
+    url = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for name, value in {
+        "ENDPOINT": url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    yield server
+    server.stop()
+
+
+def test_only_needed_files_are_fetched_and_weights_only_when_used(hub):
+    for unneeded in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py"):
+        (hub.folder / unneeded).write_text("unneeded")
+    checkpoint = open_checkpoint(REPO)
+    assert (checkpoint.name, checkpoint.revision) == (REPO, COMMIT)
+    small = {file.name for file in hub.folder.glob("*.json")}
+    assert hub.downloads() == small
+    assert torch.equal(checkpoint.weights.embedding(), open_checkpoint(hub.folder).weights.embedding())
+    assert hub.downloads() == small | {file.name for file in hub.folder.glob("model-*")}
+    assert all(COMMIT in path for path in hub.requests if "/resolve/" in path and not path.endswith("/config.json"))
+
+
+def test_an_unsupported_model_costs_only_its_config(hub):
+    (hub.folder / "config.json").write_text('{"model_type": "qwen3_moe", "num_experts": 128}')
+    with pytest.raises(InputError, match="MoE"):
+        open_checkpoint(REPO)
+    assert hub.downloads() == {"config.json"}
+
+
+def test_a_gguf_repository_is_explained(hub):
+    (hub.folder / "config.json").rename(hub.folder / "model.gguf")
+    with pytest.raises(InputError, match="GGUF"):
+        open_checkpoint(REPO)
+
+
+def test_a_cached_model_opens_with_no_request_by_id_commit_or_snapshot_folder(hub, tmp_path):
+    expected = open_checkpoint(REPO).weights.final_norm()
+    hub.requests.clear()
+    (snapshot,) = (tmp_path / "cache").glob("models--*/snapshots/*")
+    assert (snapshot / "config.json").is_symlink()
+    for checkpoint in (open_checkpoint(REPO), open_checkpoint(REPO, revision=COMMIT), open_checkpoint(snapshot)):
+        assert torch.equal(checkpoint.weights.final_norm(), expected)
+    assert hub.requests == []
+
+
+def test_a_cache_filled_by_another_program_works_offline(hub, tmp_path):
+    expected = open_checkpoint(REPO).weights.final_norm()
+    shutil.rmtree(tmp_path / "assets")
+    hub.stop()
+    assert torch.equal(open_checkpoint(REPO).weights.final_norm(), expected)
+
+
+def test_a_damaged_cached_file_gives_the_command_that_replaces_it(hub, tmp_path):
+    open_checkpoint(REPO)
+    next((tmp_path / "cache").glob("models--*/snapshots/*/tokenizer.json")).write_text("{")
+    with pytest.raises(InputError, match=f"hf download {REPO} tokenizer.json --revision {COMMIT} --force-download"):
+        open_checkpoint(REPO)
+
+
+def test_random_weights_fetch_nothing_for_a_known_model_and_no_weights_for_another(hub):
+    assert open_checkpoint("Qwen/Qwen3-0.6B", random_weights=True).weights.layer(27).q.weight.shape == (2048, 1024)
+    assert hub.requests == []
+    assert open_checkpoint(REPO, random_weights=True).weights.embedding().shape == (400, 96)
+    assert not any("safetensors" in file for file in hub.downloads())
+
+
+@pytest.mark.parametrize(
+    ("failure", "kind", "message"),
+    [
+        ((401, "GatedRepo"), InputError, "is gated.*hf auth login"),
+        ((401, "RepoNotFound"), InputError, "check the spelling.*Did you mean Qwen/Qwen3-0.6B"),
+        ((404, "RevisionNotFound"), InputError, "no revision 'v2'"),
+        ((503, ""), ThermoError, r"cannot be reached \(HTTP 503\)"),
+    ],
+)
+def test_a_refusal_is_one_line_with_a_way_out(hub, failure, kind, message):
+    hub.failure = failure
+    with pytest.raises(kind, match=message) as caught:
+        open_checkpoint("Qwen/Qwen3-06B", revision="v2")
+    assert caught.type is kind
+    assert "\n" not in str(caught.value)
+
+
+def test_an_id_that_the_hub_could_not_have_is_an_input_error(hub):
+    with pytest.raises(InputError, match="neither a folder nor a model"):
+        open_checkpoint("my models/small one")
+
+
+def test_no_network_is_not_blamed_on_the_user(hub):
+    open_checkpoint(REPO)
+    hub.stop()
+    for attempt in (lambda: open_checkpoint("owner/other"), lambda: open_checkpoint(REPO).weights):
+        with pytest.raises(ThermoError, match="check the network") as caught:
+            attempt()
+        assert caught.type is ThermoError
+
+
+def test_offline_mode_is_named(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ThermoError, match="HF_HUB_OFFLINE"):
+        open_checkpoint(REPO)

@@ -1,0 +1,166 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.tiny import FAMILIES, load_reference, make_checkpoint
+from thermo_engine.checkpoint import open_checkpoint, stored_tensors
+from thermo_engine.errors import InputError
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+Q = "model.layers.1.self_attn.q_proj"
+
+
+def rewrite(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def same(ours, theirs):
+    return ours is None if theirs is None else ours.is_contiguous() and torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("sharded", [False, True])
+def test_every_tensor_has_the_role_it_has_in_transformers(originals, family, sharded):
+    folder = originals(family, sharded)
+    assert (len(list(folder.glob("*.safetensors"))) > 1) == sharded
+    weights, model = open_checkpoint(folder).weights, load_reference(folder)
+    assert same(weights.embedding(), model.model.embed_tokens.weight)
+    assert same(weights.head(), model.lm_head.weight if family == "qwen2" else None)
+    assert same(weights.final_norm(), model.model.norm.weight)
+    for index, theirs in enumerate(model.model.layers):
+        ours, attention = weights.layer(index), theirs.self_attn
+        assert same(ours.attention_norm, theirs.input_layernorm.weight)
+        assert same(ours.mlp_norm, theirs.post_attention_layernorm.weight)
+        for norm, names in [(ours.q_norm, ["q_norm", "query_layernorm"]), (ours.k_norm, ["k_norm", "key_layernorm"])]:
+            assert same(norm, next((getattr(attention, n).weight for n in names if hasattr(attention, n)), None))
+        for role in ("q", "k", "v", "o", "gate", "up", "down"):
+            module = getattr(attention if len(role) == 1 else theirs.mlp, f"{role}_proj")
+            assert same(getattr(ours, role).weight, module.weight)
+            assert same(getattr(ours, role).bias, module.bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_stored_dtype_is_kept_whatever_the_config_says(tmp_path, dtype):
+    weights = open_checkpoint(make_checkpoint(tmp_path, "qwen3", dtype=dtype, torch_dtype="float32")).weights
+    assert weights.dtype == weights.embedding().dtype == weights.layer(0).down.weight.dtype == dtype
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_tied_checkpoint_that_stores_a_head_is_untied_only_if_it_differs(checkpoint_folder, monkeypatch, differs):
+    def store_head(tensors):
+        tensors[HEAD] = tensors[EMBEDDING].clone()
+        tensors[HEAD][-1, -1] += differs
+
+    monkeypatch.setattr(stored_tensors, "_COMPARED_AT_ONCE", 96 * 7)
+    folder = rewrite(checkpoint_folder(), store_head)
+    assert same(open_checkpoint(folder).weights.head(), load_reference(folder).lm_head.weight if differs else None)
+
+
+def test_a_tied_checkpoint_may_store_only_the_head_and_rotary_tables(checkpoint_folder, originals):
+    extra = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(32)}
+    folder = rewrite(checkpoint_folder(), lambda tensors: tensors.update(extra | {HEAD: tensors.pop(EMBEDDING)}))
+    weights = open_checkpoint(folder).weights
+    assert weights.head() is None
+    assert same(weights.embedding(), load_file(originals("qwen3") / "model.safetensors")[EMBEDDING])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.pop(f"{Q}.bias"), "q_proj.bias is missing"),
+        (lambda t: t.pop(HEAD), "lm_head.weight is missing"),
+        (lambda t: t.update({f"{Q}.weight": torch.ones(3, 5)}), r"shape \[3, 5\], not \[256, 256\]"),
+        (lambda t: t.update({f"{Q}.weight": t[f"{Q}.weight"].to(torch.int8)}), "I8.*quantised"),
+        (lambda t: t.update({f"{Q}.weight_scale": torch.ones(1)}), "no place for .*weight_scale"),
+    ],
+)
+def test_tensors_that_do_not_fit_the_config_are_refused(checkpoint_folder, change, message):
+    checkpoint = open_checkpoint(rewrite(checkpoint_folder("qwen2"), change))
+    with pytest.raises(InputError, match=message):
+        _ = checkpoint.weights
+
+
+@pytest.mark.parametrize("kept", [0, 5, 100, -1])
+def test_a_truncated_file_is_refused(checkpoint_folder, kept):
+    path = checkpoint_folder() / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(InputError, match=r"model\.safetensors is truncated.*again\.$"):
+        _ = open_checkpoint(path.parent).weights
+
+
+def test_a_missing_shard_is_named(checkpoint_folder):
+    shard = sorted(checkpoint_folder(sharded=True).glob("*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(InputError, match=f"{shard.name} is missing"):
+        open_checkpoint(shard.parent)
+
+
+@pytest.mark.parametrize("prefix", ["../", "..\\", "sub/../../", "{parent}/"])
+def test_an_index_cannot_name_a_file_outside_its_folder(checkpoint_folder, prefix):
+    folder = checkpoint_folder()
+    (folder / "model.safetensors").rename(folder.parent / "other.safetensors")
+    index = {"weight_map": {EMBEDDING: prefix.format(parent=folder.parent) + "other.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(InputError, match="outside its folder"):
+        open_checkpoint(folder)
+
+
+def test_pickled_weights_are_refused(checkpoint_folder):
+    folder = checkpoint_folder()
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match=r"pickled.*convert them to safetensors"):
+        open_checkpoint(folder)
+
+
+MEASURE_PEAK = """
+import re, sys, torch
+from thermo_engine.checkpoint import open_checkpoint
+
+def megabytes(field):
+    return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
+
+weights = open_checkpoint(sys.argv[1]).weights
+before = megabytes("VmRSS")
+assert weights.head() is None
+compared = megabytes("VmHWM") - before
+weights.embedding().numpy().max()
+weights.embedding().numpy().max()
+print(compared, megabytes("VmHWM") - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_peak_memory_stays_near_one_tensor(checkpoint_folder):
+    vocab = 128 * 2**20 // (96 * 4)  # Two tables of 128 MiB.
+    folder = checkpoint_folder(config={"vocab_size": vocab})
+    rewrite(folder, lambda tensors: tensors.update({name: torch.ones(vocab, 96) for name in (EMBEDDING, HEAD)}))
+    output = subprocess.check_output([sys.executable, "-c", MEASURE_PEAK, folder], text=True)
+    (folder / "model.safetensors").unlink()
+    compared, read = map(float, output.split())
+    assert compared < 64
+    assert read < 128 + 32
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_weights_repeat_and_give_finite_logits_and_uneven_attention(checkpoint_folder, family):
+    folder = checkpoint_folder(family)
+    model = load_reference(folder)
+    (folder / "model.safetensors").unlink()
+    weights, again = (open_checkpoint(folder, random_weights=True).weights for _ in range(2))
+    assert weights.dtype == weights.layer(0).q.weight.dtype == torch.bfloat16
+    assert torch.equal(weights.layer(1).up.weight, again.layer(1).up.weight)
+    assert not torch.equal(weights.layer(1).up.weight, weights.layer(1).gate.weight)
+    assert (weights.head() is None) == model.config.tie_word_embeddings
+
+    model.load_state_dict({name: weights._tensors.read(name) for name in model.state_dict()})
+    output = model(torch.arange(64)[None], output_attentions=True)
+    assert 1 < output.logits.std() < 4
+    for attention in output.attentions:
+        assert 5 / 64 < attention[0, :, -1].amax(-1).mean() < 0.9
