@@ -115,7 +115,7 @@ def _first_bad_line(file: IO[bytes], name: str, encoding: str) -> int | None:
             text, nul, _ = decoder.decode(chunk).partition("\0")
             line += text.count("\n")
             if nul:
-                return line
+                raise InputError(f"{name}, line {line}: there is a NUL byte, so this is not text; save it as UTF-8")
         decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
         return line + error.object[: error.start].count(b"\n")

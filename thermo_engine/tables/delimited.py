@@ -54,6 +54,8 @@ def delimited_rows(text: IO[str], name: str, header: Header) -> Iterator[Row]:
                 f"{name}, line {line}: the header on line {header.line} has {len(header.names)} cells, "
                 f"but this row has {len(cells)}; put text that holds a separator or a line break in double quotes"
             )
+        if re.fullmatch(r"(?:grand |sub)?totals?:?", cells[0].strip(), re.I) and not all(map(str.strip, cells)):
+            raise InputError(f"{name}, line {line}: this looks like a spreadsheet's row of totals; remove it")
         cells += [""] * (len(header.names) - len(cells))
         yield Row(f"{name}, line {line}", zip(header.names, cells, strict=False), commas)
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
 from functools import lru_cache
@@ -77,7 +78,7 @@ class Row:
         """A small real number such as τ, in which a comma can only be a decimal mark."""
         if (text := self.text(name)) is None:
             return None
-        digits = text.strip().lstrip("'").replace("−", "-").replace(",", ".")
+        digits = unicodedata.normalize("NFKC", text).strip().lstrip("'").replace("−", "-").replace(",", ".")
         if not re.fullmatch(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", digits) or not math.isfinite(float(digits)):
             raise self.error(f"`{name}` must be a number, not {_shown(text)}")
         return float(digits)

@@ -57,6 +57,7 @@ def fingerprint(latex: str) -> str | None:
 
 def _unambiguous(latex: str) -> str:
     latex = re.sub(r"([\d.]+) ?°", r"(\\frac{\1 \\pi}{180})", latex)
+    latex = re.sub(r"(\\sqrt\[[3579]\]\{)-(\d+\})", r"(-\1\2)", latex)  # the real root, not SymPy's complex one
 
     def letter(match: re.Match[str]) -> str:
         name, call = match["name"], match["call"] or ""
@@ -122,16 +123,16 @@ def _expression(formula: Any) -> str | None:
 
 def _at_probes(formula: Any) -> list[Any]:
     # Positive points let √x·√y equal √(xy). Negative ones are needed only to tell |x| from x.
-    signed = formula.has(sympy.Abs, sympy.Max, sympy.Min, sympy.sign)
+    probes = 2 * PROBES if formula.has(sympy.Abs, sympy.Max, sympy.Min, sympy.sign) else PROBES
 
     def point(name: str, probe: int) -> Any:
         draw = int(_digest(name, str(probe)), 16)
         if name in WHOLE_NUMBER_NAMES:
             return sympy.Integer(3 + probe % 2 + 2 * (draw % 10))
-        sign = -1 if signed and (probe + int(_digest(name), 16) % 7 * (probe // 2)) % 2 else 1
+        sign = -1 if probe >= PROBES and draw >> 64 & 1 else 1
         return sign * sympy.Rational(1 + draw % 9972, (9973, 997, 499)[probe % 3])
 
-    return [formula.subs({s: point(s.name, probe) for s in formula.free_symbols}).doit() for probe in range(PROBES)]
+    return [formula.subs({s: point(s.name, probe) for s in formula.free_symbols}).doit() for probe in range(probes)]
 
 
 def _parts(constant: Any) -> list[Any]:

@@ -30,6 +30,7 @@ class Form:
     label: str = field(default="", compare=False)
     places: int = field(default=0, compare=False)  # digits after the decimal point
     percent: bool = field(default=False, compare=False)
+    degrees: bool = field(default=False, compare=False)
     bare: bool = field(default=False, compare=False)  # a list with no brackets
 
 
@@ -157,6 +158,7 @@ class _Reader:
         return replace(_interval(opening, self._value(sides[0]), self._value(sides[2]), closing), label=sides[1])
 
     def _value(self, text: str) -> Form:
+        degrees = text.endswith("°")
         text = without_thousands_commas(without_unit(text))
         if infinity := re.fullmatch(r"([-+]?) ?\\infty", text):
             return _INFINITY[infinity[1] or "+"]
@@ -175,7 +177,7 @@ class _Reader:
         if isinstance(value, Fraction):
             decimals = re.fullmatch(r"[-+]?\d*\.(\d+)", body)
             places = len(decimals[1]) + 2 * percent if decimals else 0
-            return Form("number", value / 100 if percent else value, places=places, percent=percent)
+            return Form("number", value / 100 if percent else value, places=places, percent=percent, degrees=degrees)
         return as_words(text) if value is None or percent else Form("formula", value)
 
 
@@ -193,6 +195,8 @@ def _has_unknown(text: str) -> bool:
 def _is_prose(text: str) -> bool:
     """As a formula, a word would be a product of letters and equal its anagrams, and 4:30 would be a quotient."""
     letters = re.sub(r"\\(?:begin|end|operatorname)\{\w+\}|\\[A-Za-z]+", " ", text)
+    if re.search(r"(?<![_^])\d \d", text):
+        return True  # the parser would add the two numbers
     return not text or bool(
         re.search(rf"{WORDS}|:|[A-Za-z]{{4}}|^(?:[A-Z][a-z]+|[A-Z]+|[a-z]{{3}}|no)$|[^\x00-\x7f°α-ω]", letters)
     )

@@ -1,7 +1,8 @@
 """Marks answers against gold answers, and estimates Pass@K.
 
 A gold answer is known to be right and is often written loosely, so grading forgives a few things that voting, which
-must stay transitive, cannot: a rounded decimal, a missing percent sign or brackets, and a renamed constant.
+must stay transitive, cannot: a rounded decimal, a missing percent sign or brackets, degrees for radians, a ratio
+for a fraction, and a renamed constant.
 """
 
 import math
@@ -74,7 +75,9 @@ def _fits(answer: Form, gold: Form) -> bool:
     if isinstance(answer.value, Fraction) and isinstance(gold.value, Fraction):
         if answer.percent != gold.percent and answer.value * 100**answer.percent == gold.value * 100**gold.percent:
             return True
-        return _rounds(answer, gold) or _rounds(gold, answer)
+        return _rounds(answer, gold) or _rounds(gold, answer) or _is_angle(answer, gold) or _is_angle(gold, answer)
+    if _is_ratio(answer, gold) or _is_ratio(gold, answer):
+        return True
     if not answer.parts or len(answer.parts) != len(gold.parts):
         return False
     kinds = {answer.kind, gold.kind}
@@ -109,6 +112,18 @@ def _rounds(decimal: Form, exact: Form) -> bool:
         return False
     step = Fraction(1, 10**decimal.places)
     return abs(decimal.value) / step >= 10 ** (ROUNDED_DIGITS - 1) and abs(decimal.value - exact.value) <= step / 2
+
+
+def _is_angle(degrees: Form, radians: Form) -> bool:
+    assert isinstance(degrees.value, Fraction)
+    assert isinstance(radians.value, Fraction)
+    expected = degrees.value * Fraction(math.pi) / 180
+    return degrees.degrees and not radians.degrees and abs(expected - radians.value) < abs(expected) / 10**12
+
+
+def _is_ratio(ratio: Form, number: Form) -> bool:
+    terms = re.fullmatch(r"(\d{1,9}):([1-9]\d{0,8})", ratio.value) if isinstance(ratio.value, str) else None
+    return terms is not None and Fraction(int(terms[1]), int(terms[2])) == number.value
 
 
 def _with_golds_letters(answer: str, gold: str) -> str | None:
