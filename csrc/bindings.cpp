@@ -54,7 +54,7 @@ class Cpu {
   }
 
   void pack(py::handle weight_in, py::handle columns_in, py::handle matrix_in) {
-    with_element_type(matrix_in, [&](auto zero) {
+    with_element_type<BFloat16>(matrix_in, [&](auto zero) {
       using T = decltype(zero);
       const Array<const T> weight("weight", weight_in, {kAny, kAny});
       const Indices columns("columns", columns_in, {weight[0]});
@@ -65,7 +65,7 @@ class Cpu {
   }
 
   void unpack(py::handle matrix_in, py::handle columns_in, py::handle out_in) {
-    with_element_type(matrix_in, [&](auto zero) {
+    with_element_type<BFloat16>(matrix_in, [&](auto zero) {
       using T = decltype(zero);
       const Floats out("out", out_in, {kAny, kAny});
       const Indices columns("columns", columns_in, {out[0]});
@@ -76,14 +76,14 @@ class Cpu {
   }
 
   void linear(py::handle x_in, py::handle matrix_in, py::handle bias_in, bool gated, py::handle out_in) {
-    with_element_type(matrix_in, [&](auto zero) {
+    with_element_type<BFloat16>(matrix_in, [&](auto zero) {
       using T = decltype(zero);
       const ConstFloats x("x", x_in, {kAny, kAny});
       const MatrixArray<T> matrix(matrix_in, x[1]);
       const ConstFloats bias("bias", bias_in, {matrix[0] * 2 * kSide}, kOptional);
       const Floats out("out", out_in, {x[0], kAny});
       require(x[1] > 0 && ceil_div(out[1], gated ? kSide : 2 * kSide) == matrix[0], "out does not fit the matrix");
-      run(kernels_->stored_as<T>().linear, LinearArgs{x[0], x[1], out[1], x.data(), bias.data(), gated, out.data()},
+      run(std::get<Linear<T>>(*kernels_), LinearArgs{x[0], x[1], out[1], x.data(), bias.data(), gated, out.data()},
           matrix.get());
     });
   }
@@ -92,14 +92,14 @@ class Cpu {
     const Floats residual("residual", residual_in, {kAny, kAny}), out("out", out_in, {residual[0], residual[1]});
     const ConstFloats update("update", update_in, {residual[0], residual[1]}, kOptional);
     const ConstFloats weight("weight", weight_in, {residual[1]});
-    run(kernels_->add_norm,
+    run(std::get<AddNorm>(*kernels_),
         NormArgs{residual[0], residual[1], residual.data(), update.data(), weight.data(), eps, out.data()});
   }
 
   void rotate_and_store(py::handle qkv_in, py::handle cos_in, py::handle sin_in, py::handle q_norm_in,
                         py::handle k_norm_in, bool norm_first, float eps, const StepRows& rows, py::handle cache_in,
                         py::handle q_in) {
-    with_element_type(cache_in, [&](auto zero) {
+    with_element_type<Float16>(cache_in, [&](auto zero) {
       using T = decltype(zero);
       const Floats q("q", q_in, {rows.count(), kAny, kAny});
       const int64_t heads = q[1], size = q[2];
@@ -110,13 +110,13 @@ class Cpu {
       const ConstFloats q_norm("q_norm", q_norm_in, {size}, kOptional), k_norm("k_norm", k_norm_in, {size}, kOptional);
       const RopeArgs args{rows.within(cache[0]), heads,         size,       qkv.data(), cos.data(), sin.data(),
                           q_norm.data(),         k_norm.data(), norm_first, eps,        q.data()};
-      run(kernels_->stored_as<T>().rotate_and_store, args, cache.get());
+      run(std::get<RotateAndStore<T>>(*kernels_), args, cache.get());
     });
   }
 
   void attend(py::handle q_in, py::handle tau_in, const StepRows& rows, py::handle cache_in, py::handle out_in, int top,
               py::handle entropy_in) {
-    with_element_type(cache_in, [&](auto zero) {
+    with_element_type<Float16>(cache_in, [&](auto zero) {
       using T = decltype(zero);
       const ConstFloats q("q", q_in, {rows.count(), kAny, kAny}), tau("tau", tau_in, {q[0], q[1]});
       const Floats out("out", out_in, {q[0], q[1], q[2]}), entropy("entropy", entropy_in, {q[0], q[1]}, kOptional);
@@ -125,7 +125,7 @@ class Cpu {
       require(entropy_in.is_none() ? top == 0 : top > 0, "entropy and top go together");
       const AttentionArgs args{rows.within(cache[0]), q[1], q[2], q.data(), tau.data(), out.data(), top,
                                entropy.data()};
-      run(kernels_->stored_as<T>().attend, args, cache.get());
+      run(std::get<Attend<T>>(*kernels_), args, cache.get());
     });
   }
 
@@ -155,7 +155,7 @@ class Cpu {
                   x.penalty > 0 && x.penalty < kInfinity,
               "a draw's settings are out of range");
     }
-    run(kernels_->sample, args);
+    run(std::get<Sample>(*kernels_), args);
   }
 
  private:

@@ -18,7 +18,7 @@ inline void require(bool condition, const char* message) {
 constexpr int64_t kAny = -1;
 
 // A C-contiguous array of T, writable unless T is const, held for as long as this object lives. None gives a null one.
-// NumPy has no bfloat16, so that travels as int16.
+// Both 16-bit types travel as int16, since NumPy has no bfloat16.
 template <class T>
 class Array {
  public:
@@ -49,14 +49,14 @@ class Array {
   Py_buffer view_{};
 };
 
-// Calls body(T{}) with the element type of stored weights or pages.
-template <class Body>
+// Calls body(T{}) with the element type of stored weights or pages: float, or the 16-bit type given.
+template <class Narrow, class Body>
 void with_element_type(py::handle stored, const Body& body) {
   Py_buffer view;
   if (PyObject_GetBuffer(stored.ptr(), &view, PyBUF_STRIDES) != 0) throw py::error_already_set();
   const bool wide = view.itemsize == sizeof(float);
   PyBuffer_Release(&view);
-  wide ? body(float{}) : body(BFloat16{});
+  wide ? body(float{}) : body(Narrow{});
 }
 
 template <class T>

@@ -9,36 +9,14 @@
 #include <cstring>
 #include <functional>
 #include <limits>
+#include <tuple>
 #include <type_traits>
 #include <vector>
 
+#include "numbers.h"
 #include "threads.h"
 
 namespace thermo {
-
-struct BFloat16 {
-  uint16_t bits;
-};
-
-inline float widen(float x) { return x; }
-inline float widen(BFloat16 x) {
-  const uint32_t bits = uint32_t{x.bits} << 16;
-  float wide;
-  std::memcpy(&wide, &bits, 4);
-  return wide;
-}
-
-// Rounds to the nearest value, and to the even one on a tie.
-template <class T>
-inline T narrow(float x) {
-  if constexpr (std::is_same_v<T, float>) {
-    return x;
-  } else {
-    uint32_t bits;
-    std::memcpy(&bits, &x, 4);
-    return {static_cast<uint16_t>(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
-  }
-}
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -50,7 +28,8 @@ constexpr int kSide = 16, kBlock = kSide * kSide;
 
 template <class T>
 constexpr int block_index(int depth, int column) {
-  return sizeof(T) == 4 ? depth * kSide + column : depth / 2 * 2 * kSide + column * 2 + depth % 2;
+  return std::is_same_v<const T, const BFloat16> ? depth / 2 * 2 * kSide + column * 2 + depth % 2
+                                                 : depth * kSide + column;
 }
 
 // Blocks as [slabs, chunks, 2]: a slab is 2 × kSide output columns, and a chunk is kSide inputs. Padding is zero.
@@ -145,22 +124,18 @@ struct SampleArgs {
   Drawn* out;
 };
 
+using AddNorm = void (*)(Pool&, const NormArgs&);
+using Sample = void (*)(Pool&, const SampleArgs&);
 template <class T>
-struct StoredKernels {
-  void (*linear)(Pool&, const LinearArgs&, const Matrix<T>&);
-  void (*rotate_and_store)(Pool&, const RopeArgs&, const Cache<T>&);
-  void (*attend)(Pool&, const AttentionArgs&, const Cache<T>&);
-};
+using Linear = void (*)(Pool&, const LinearArgs&, const Matrix<T>&);
+template <class T>
+using RotateAndStore = void (*)(Pool&, const RopeArgs&, const Cache<T>&);
+template <class T>
+using Attend = void (*)(Pool&, const AttentionArgs&, const Cache<T>&);
 
-struct Kernels : StoredKernels<float>, StoredKernels<BFloat16> {
-  void (*add_norm)(Pool&, const NormArgs&);
-  void (*sample)(Pool&, const SampleArgs&);
-
-  template <class T>
-  const StoredKernels<T>& stored_as() const {
-    return *this;
-  }
-};
+// Read with std::get and the type of the kernel.
+using Kernels = std::tuple<Linear<float>, Linear<BFloat16>, RotateAndStore<float>, RotateAndStore<Float16>,
+                           Attend<float>, Attend<Float16>, AddNorm, Sample>;
 
 // Each is defined in its file under isa/, on the architectures that have it.
 extern const Kernels kAvx512Bf16, kAvx512, kAvx2, kNeon, kPortable;

@@ -1,16 +1,17 @@
-// AVX2 with FMA: bfloat16 is widened in registers.
+// AVX2 with FMA and F16C, which come with it: bfloat16 is widened in registers.
 #if defined(__x86_64__)
 #include <immintrin.h>
 
 #include "../kernels.h"
 #include "target.h"
 
-THERMO_BEGIN_TARGET("avx2,fma")
+THERMO_BEGIN_TARGET("avx2,fma,f16c")
 namespace thermo::avx2 {
 
 using Vec = float __attribute__((vector_size(32)));
 constexpr int kTileRows = 6, kTileVectors = 2;
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+inline Vec load_halves(const Float16* from) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from)); }
 
 #include "../ops/all.h"
 

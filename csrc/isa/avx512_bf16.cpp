@@ -16,6 +16,9 @@ using Vec = float __attribute__((vector_size(64)));
 using Pairs = uint32_t __attribute__((vector_size(64)));
 constexpr int kTileRows = 12, kTileVectors = 2;
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Vec load_halves(const Float16* from) {
+  return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256((const __m256i*)from));
+}
 
 #define THERMO_DOT_PAIRS
 inline Vec dot_pairs(Pairs a, Pairs b, Vec c) {

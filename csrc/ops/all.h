@@ -1,6 +1,7 @@
 // Every operation, written once. A file under isa/ includes this inside its own namespace, after it has defined:
 //   Vec                       a vector of floats
 //   multiply_add              a × b + c
+//   load_halves               a Vec from as many float16s
 //   kTileRows, kTileVectors   how many sums fit in its registers
 //
 // One rule holds throughout: the order in which an output is summed depends on neither the other rows nor the threads.
@@ -16,7 +17,11 @@
 #include "sample.h"
 // clang-format on
 
-constexpr Kernels kKernels = {{linear<float>, rotate_and_store<float>, attend<float>},
-                              {linear<BFloat16>, rotate_and_store<BFloat16>, attend<BFloat16>},
-                              add_norm,
-                              sample};
+constexpr Kernels kKernels{linear<float>,
+                           linear<BFloat16>,
+                           rotate_and_store<float>,
+                           rotate_and_store<Float16>,
+                           attend<float>,
+                           attend<Float16>,
+                           add_norm,
+                           sample};

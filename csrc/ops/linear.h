@@ -21,6 +21,40 @@ void pack_inputs(const float* x, int rows, int64_t depth, Strips<X> to) {
   }
 }
 
+// Most of the noise from rounding a row to bfloat16 comes from its few large channels, and it would outweigh a step of
+// τ. What those channels lose is therefore multiplied apart, in float32, and added back.
+struct Remainders {
+  static constexpr int kCount = 8;
+  int32_t depths[kCount];
+  float values[kCount];
+
+  void find(const float* x, int64_t depth) {
+    float sizes[kCount] = {};
+    *this = {};
+    for (int64_t i = 0, least = 0; i < depth; ++i) {
+      if (!(std::fabs(x[i]) > sizes[least])) continue;
+      sizes[least] = std::fabs(x[i]);
+      depths[least] = i;
+      values[least] = x[i] - widen(narrow<BFloat16>(x[i]));
+      least = std::min_element(sizes, sizes + kCount) - sizes;
+    }
+  }
+
+  void add(const BFloat16* slab, Strips<float> sums) const {
+    for (int column = 0; column < 2 * kSide; column += kLanes) {
+      Vec sum{};
+      for (int i = 0; i < kCount; ++i) {
+        const uint32_t depth = depths[i];
+        const BFloat16* block = slab + (depth / kSide * 2 + column / kSide) * kBlock;
+        const Words pairs = load<Words>(block + block_index<BFloat16>(depth & (kSide - 2), column % kSide));
+        sum = multiply_add(splat(values[i]), (Vec)(pairs << (~depth & 1) * 16 & 0xffff0000u), sum);
+      }
+      float* at = sums.at(column / kSide, 0) + column % kSide;
+      store(at, load(at) + sum);
+    }
+  }
+};
+
 inline void write_sums(const LinearArgs& args, int64_t slab, int64_t first_row, int rows, Strips<float> sums) {
   const int width = args.gated ? kSide : 2 * kSide;
   for (int i = 0; i < width && slab * width + i < args.columns; i += kLanes) {
@@ -47,12 +81,18 @@ void linear(Pool& pool, const LinearArgs& args, const Matrix<T>& matrix) {
   const Split tiles(args.rows, kTileRows);
   const Split passes(tiles.parts, std::max<int64_t>(3, kInputBytesPerPass / (kTileRows * depth * sizeof(X))));
 
-  X* const packed = reinterpret_cast<X*>(pool.scratch(args.rows * depth));
+  constexpr bool kRounded = std::is_same_v<X, BFloat16>;
+  float* const scratch = pool.scratch(args.rows * (depth + sizeof(Remainders) / sizeof(float)));
+  X* const packed = reinterpret_cast<X*>(scratch);
+  Remainders* const remainders = reinterpret_cast<Remainders*>(scratch + args.rows * depth);
   const auto inputs = [&](int64_t tile) {
     return Strips<X>{packed + tiles.begin(tile) * depth, tiles.size(tile) * kSide};
   };
   pool.run(tiles.parts, [&](int64_t tile, int) {
     pack_inputs(args.x + tiles.begin(tile) * args.depth, tiles.size(tile), args.depth, inputs(tile));
+    for (int64_t row = tiles.begin(tile); kRounded && row < tiles.begin(tile + 1); ++row) {
+      remainders[row].find(args.x + row * args.depth, args.depth);
+    }
   });
 
   pool.run(passes.parts * matrix.slabs, [&](int64_t task, int) {
@@ -68,10 +108,14 @@ void linear(Pool& pool, const LinearArgs& args, const Matrix<T>& matrix) {
         prefetch(upcoming + chunk * 2 * kBlock, first_line, last_line);
         return BlockPair<T>{weights + chunk * 2 * kBlock, weights + (chunk * 2 + 1) * kBlock};
       };
-      alignas(64) float sums[2 * kTileRows * kSide];
+      alignas(64) float buffer[2 * kTileRows * kSide];
+      const Strips<float> sums{buffer, kTileRows * kSide};
       const int64_t tile = passes.begin(pass) + i;
-      multiply<false>(tiles.size(tile), inputs(tile), depth, blocks, {sums, kTileRows * kSide});
-      write_sums(args, slab, tiles.begin(tile), tiles.size(tile), {sums, kTileRows * kSide});
+      multiply<false>(tiles.size(tile), inputs(tile), depth, blocks, sums);
+      if constexpr (kRounded) {
+        for (int r = 0; r < tiles.size(tile); ++r) remainders[tiles.begin(tile) + r].add(weights, sums.from(0, r));
+      }
+      write_sums(args, slab, tiles.begin(tile), tiles.size(tile), sums);
     }
   });
 }

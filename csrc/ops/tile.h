@@ -23,6 +23,8 @@ THERMO_INLINE void add_depth(Vec (&sums)[R][V], const float* x, const T* const (
   for (int v = 0; v < V; ++v) {
     if constexpr (std::is_same_v<T, float>) {
       w[v] = load(columns[v] + depth * kSide);
+    } else if constexpr (std::is_same_v<T, Float16>) {
+      w[v] = load_halves(columns[v] + depth * kSide);
     } else {
       const Words pairs = load<Words>(columns[v] + depth / 2 * 2 * kSide);
       w[v] = (Vec)(depth % 2 ? pairs & 0xffff0000u : pairs << 16);

@@ -37,7 +37,7 @@ class Paged:
         self.cache.view(torch.int16).fill_(-1)
 
         def noise(length, heads):  # Values that the cache holds exactly.
-            return torch.randn(length, heads, self.head_dim, generator=generator).to(backend.dtype).float()
+            return torch.randn(length, heads, self.head_dim, generator=generator).to(backend.cache_dtype).float()
 
         start = noise(prefix, 2 * self.kv_heads)
         self.kv = [torch.cat([start, noise(length - prefix, 2 * self.kv_heads)]) for length in lengths]

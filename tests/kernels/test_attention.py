@@ -68,11 +68,26 @@ def test_rope_and_qk_norm(backend, shape, order):
     q = case.store(case.rows(), norm, Rope(tuple(frequencies.tolist()), 1.1))
     case.q[0] = expected(case.q[0], weights[0])
     torch.testing.assert_close(q.double(), case.q[0], atol=5e-5, rtol=1e-5)
-    # Keys can be seen only through attention. A rare one rounds the other way in bfloat16.
-    case.kv[0][:, :kv_heads] = expected(case.kv[0][:, :kv_heads], weights[1]).to(backend.dtype).float()
+    # Keys can be seen only through attention. A rare one rounds the other way in 16 bits.
+    case.kv[0][:, :kv_heads] = expected(case.kv[0][:, :kv_heads], weights[1]).to(backend.cache_dtype).float()
     error = (case.attend(case.rows(), q=q) - case.expected(case.rows())).abs()
-    assert error.max() < (1e-4 if backend.dtype == torch.float32 else 2e-2)
+    assert error.max() < (1e-4 if backend.dtype == torch.float32 else 3e-3)
     assert error.median() < 1e-5
+
+
+def test_values_are_rounded_as_torch_rounds_them(backend):
+    case = Paged(backend, (1, 1, 64), [1] * 8)
+    for index, kv in enumerate(case.kv):
+        kv[0, 1] = torch.randn(64) * 10.0 ** (4 - 1.7 * index)  # From near the largest float16 to subnormal ones.
+    case.kv[0][0, 1, :3] = torch.tensor([2049.0, 2051.0, -65519.0])
+    assert torch.equal(case.attend(case.rows()), torch.stack(case.kv)[:, 0, 1].to(backend.cache_dtype).float())
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_is_not_hidden(backend, value):
+    case = Paged(backend, (2, 1, 64), [5])
+    case.kv[0][0, 1, 7] = value
+    assert not case.attend(case.rows())[:, 7].isfinite().any()
 
 
 def test_copied_pages_hold_the_same_keys_and_values(backend):

@@ -31,6 +31,15 @@ def test_a_rows_attention_has_the_same_bits_in_prefill_decode_and_a_group(instru
         assert torch.equal(case.attend(batch), torch.stack([prefill[row] for row in batch]))
 
 
+@every_set
+def test_large_channels_lose_nothing_to_rounding(instruction_set):
+    backend, weight = CpuBackend(instruction_set, torch.bfloat16, 2), torch.randn(70, 200).bfloat16()
+    x = torch.randn(14, 200).bfloat16().float()
+    x.scatter_(1, torch.rand(14, 200).topk(8).indices, 50 + torch.randn(14, 8))
+    out = backend.linear(x, backend.pack((weight, None)))
+    torch.testing.assert_close(out.double(), x.double() @ weight.double().T, atol=1e-3, rtol=0)
+
+
 @pytest.mark.in_process
 def test_pages_past_two_to_the_31_elements():
     backend = CpuBackend(_cpu.instruction_sets()[0], torch.bfloat16, 2)

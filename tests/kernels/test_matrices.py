@@ -39,7 +39,7 @@ def test_linear_fills_a_given_buffer_and_no_more(backend, rows):
 def test_inputs_are_rounded_to_nearest_if_at_all(backend):
     x = torch.randn(9, 40)
     out = backend.linear(x, backend.pack((torch.eye(40, dtype=backend.dtype), None)))
-    assert torch.equal(out, x) or torch.equal(out, x.to(backend.dtype).float())
+    assert ((out == x) | (out == x.to(backend.dtype).float())).all()
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), SHAPES)

@@ -108,7 +108,9 @@ class CpuBackend(Backend[Packed, CpuStep]):
     def rotate_and_store(self, qkv: Tensor, norm: QKNorm | None, step: CpuStep, cache: Tensor) -> Tensor:
         cos, sin = step.cos.numpy(), step.sin.numpy()
         q = np.empty((len(cos), step.tau.shape[2], 2 * cos.shape[1]), np.float32)
-        norms = (norm.q.numpy(), norm.k.numpy(), norm.before_rope, norm.eps) if norm else (None, None, False, 0.0)
+        norms: tuple[Floats | None, Floats | None, bool, float] = (None, None, False, 0.0)
+        if norm:
+            norms = norm.q.numpy(), norm.k.numpy(), norm.before_rope, norm.eps
         self._kernels.rotate_and_store(qkv.numpy(), cos, sin, *norms, step.rows, cache.numpy(), q)
         return torch.from_numpy(q)
 

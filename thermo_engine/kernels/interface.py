@@ -40,7 +40,11 @@ StepT = TypeVar("StepT", bound=Step)
 
 
 class Backend(ABC, Generic[MatrixT, StepT]):
-    """Weights, keys and values are stored in `dtype`. The residual stream, τ and logits are float32."""
+    """Weights are stored in `dtype`. The residual stream, τ and logits are float32.
+
+    Beside 16-bit weights, keys and values are float16: in bfloat16, keys alone add a KL of 6e-5 on SmolLM2, against
+    1e-6. Their products are always formed in float32, so only a single value above 65,504 could overflow.
+    """
 
     name: str
     page_size = 16
@@ -51,6 +55,7 @@ class Backend(ABC, Generic[MatrixT, StepT]):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
 
     # Loading
 
@@ -72,7 +77,8 @@ class Backend(ABC, Generic[MatrixT, StepT]):
 
     def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> Tensor:
         """[layers, pages, ...]. No kernel may let a slot that was never written affect a result."""
-        return torch.empty(layers, pages, *self.page_shape(kv_heads, head_dim), dtype=self.dtype, device=self.device)
+        shape = layers, pages, *self.page_shape(kv_heads, head_dim)
+        return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
 
     # Once per step
 
