@@ -1,3 +1,4 @@
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -14,3 +15,15 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the reference data in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a shrunken random checkpoint, made once for each family and dtype."""
+    import torch
+
+    from tests.tiny import make_checkpoint
+
+    return cache(
+        lambda family, dtype=torch.float32: make_checkpoint(tmp_path_factory.mktemp(family), family, dtype=dtype)
+    )

@@ -1,1 +1,37 @@
-"""A paged-KV decoding engine with a per-head attention temperature."""
+"""A paged-KV decoding engine with a per-head attention temperature.
+
+The names in `__all__` are the public API. Every module of the package is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from thermo_engine.errors import InputError, ThermoError
+
+if TYPE_CHECKING:
+    from thermo_engine.api.engine import Engine
+    from thermo_engine.api.results import Piece, Result, Trace
+    from thermo_engine.api.stream import Stream
+    from thermo_engine.voting import Vote
+
+__all__ = ["Engine", "InputError", "Piece", "Result", "Stream", "ThermoError", "Trace", "Vote"]
+
+# Loaded on first use, so that the commands that need no model start without torch.
+_HOMES = {
+    "Engine": "api.engine",
+    "Piece": "api.results",
+    "Result": "api.results",
+    "Stream": "api.stream",
+    "Trace": "api.results",
+    "Vote": "voting",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,111 @@
+"""On the CPU, a trace's tokens depend on nothing but its own seed, prompt, variant and sample."""
+
+import pytest
+import torch
+
+from thermo_engine import Engine, InputError
+
+PROMPT = list(range(5, 90))
+OPTIONS = {"max_tokens": 60, "seed": 7, "logprobs": True, "entropy": True}
+PAGE_BYTES = 16 * 3 * 2 * 2 * 64 * 2
+
+
+@pytest.fixture
+def cold(tiny):
+    """Opens a new engine, which must end with no page held."""
+    engines = []
+
+    def open_engine(**settings):
+        engines.append(Engine(tiny("qwen3", torch.bfloat16), device="cpu", **settings))
+        return engines[-1]
+
+    yield open_engine
+    for engine in engines:
+        engine.close()
+        assert engine._pool.in_use == 0
+
+
+@pytest.fixture(scope="module", params=["decode", "prompt", 9])
+def sweep(request, engine):
+    options = OPTIONS | {"tau_from": request.param}
+    return options, engine.generate(PROMPT, n=10, **options).traces
+
+
+def test_alone_as_in_a_batch_of_110(cold, sweep):
+    options, traces = sweep
+    for index in (0, 50, 100):
+        assert cold().generate(PROMPT, tau=traces[index].tau, **options).traces == [traces[index]]
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_on_any_number_of_threads(cold, sweep, threads):
+    options, traces = sweep
+    assert cold(threads=threads).generate(PROMPT, n=10, **options).traces == traces
+
+
+def test_under_preemption(cold, sweep):
+    options, traces = sweep
+    engine = cold(kv_cache=30 * PAGE_BYTES)
+    assert engine.generate(PROMPT, n=10, **options).traces == traces
+    assert engine._loop.scheduler.preemptions >= 3
+
+
+def test_with_a_warm_cache_and_other_prompts_in_the_batch(engine, sweep):
+    options, traces = sweep
+    _, result, _ = engine.generate_many([PROMPT[:40], PROMPT, PROMPT[::-1]], n=10, **options)
+    assert result.traces == traces
+    assert result.usage.prefill_tokens <= 11 * 5
+
+
+@pytest.mark.parametrize("length", [1, 15, 16, 17, 32])
+def test_the_same_prompt_twice(cold, length):
+    engine = cold()
+    first, second = (engine.generate(PROMPT[:length], tau=0.9, **OPTIONS) for _ in range(2))
+    assert first.traces == second.traces
+    assert (first.usage.prefill_tokens, second.usage.prefill_tokens) == (length, (length - 1) % 16 + 1)
+
+
+def test_pages_computed_under_one_tau_are_not_used_for_another(cold):
+    warm = cold()
+    for tau, tau_from in [(0.9, "prompt"), (1.1, "prompt"), (1.1, "decode"), (1.0, "prompt")]:
+        options = OPTIONS | {"tau": tau, "tau_from": tau_from}
+        assert warm.generate(PROMPT, **options).traces == cold().generate(PROMPT, **options).traces
+
+
+def test_logits_of_a_cached_prompt_cover_every_position(cold):
+    engine = cold()
+    before = engine.logits(PROMPT)
+    engine.generate(PROMPT, **OPTIONS)
+    assert torch.equal(engine.logits(PROMPT), before)
+
+
+def test_a_prompt_that_cannot_fit_is_refused_with_the_size_it_needs(cold):
+    with pytest.raises(InputError, match=r"85 tokens.*holds 80.*--kv-cache 1MiB"):
+        cold(kv_cache=5 * PAGE_BYTES).generate(PROMPT)
+
+
+@pytest.mark.parametrize("length", [85, 96])
+def test_a_trace_that_outgrows_the_cache_ends_with_length(cold, length):
+    result = cold(kv_cache=6 * PAGE_BYTES).generate(list(range(5, 5 + length)), ignore_eos=True, **OPTIONS)
+    assert {(trace.finish_reason, len(trace.token_ids)) for trace in result.traces} == {("length", 97 - length)}
+
+
+def distinct(*results):
+    return len({tuple(trace.token_ids) for result in results for trace in result.traces})
+
+
+def test_streams_are_independent_across_seeds_variants_and_samples(engine):
+    options = {"tau": [1.0, 1.0001, 1.0], "temperature": [1, 1.0001], "n": 10, "max_tokens": 20, "ignore_eos": True}
+    assert distinct(*(engine.generate(PROMPT, seed=seed, **options) for seed in (0, 1))) == 120
+
+
+def test_paired_traces_differ_only_through_tau(engine):
+    options = {"tau": [1.0, 1.000001], "n": 4, "max_tokens": 8, "ignore_eos": True, "seed": 0}
+    assert distinct(engine.generate(PROMPT, paired=True, **options)) == 4
+    assert distinct(engine.generate(PROMPT, **options)) == 8
+
+
+def test_a_drawn_seed_is_reported_and_repeats_the_run(engine):
+    first, second = (engine.generate(PROMPT, max_tokens=8) for _ in range(2))
+    assert first.settings.seed != second.settings.seed
+    assert engine.generate(PROMPT, max_tokens=8, seed=first.settings.seed).traces == first.traces

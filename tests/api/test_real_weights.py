@@ -1,0 +1,93 @@
+"""SmolLM2-135M-Instruct, from the Hub."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests import oracle
+from tests.tiny import load_reference
+from thermo_engine import Engine
+
+QUESTIONS = [
+    "A baker makes 7 trays of 12 rolls and sells 59 of them. How many rolls are left?",
+    "Explain why the sum of two odd numbers is even.",
+    "Write a short poem about a thermometer.",
+]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return load_reference(oracle.SMOL)
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with Engine(oracle.SMOL, device="cpu") as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def texts(engine):
+    results = engine.generate_many(QUESTIONS, tau=1, max_tokens=100, ignore_eos=True, seed=0)
+    return [result.prompt_token_ids + result.traces[0].token_ids for result in results]
+
+
+def mean_kl(expected, logits):
+    expected, logits = expected.double().log_softmax(-1), logits.double().log_softmax(-1)
+    return float((expected.exp() * (expected - logits)).sum(-1).mean())
+
+
+def test_float32_matches_transformers(model, texts):
+    tokens, prompt = texts[0], texts[0][:55]
+    maps = 0.8 + 0.4 * torch.rand(30, 9, generator=torch.Generator().manual_seed(0))
+    with Engine(oracle.SMOL, device="cpu", dtype="float32") as engine:
+        result = engine.generate(
+            prompt, tau=[0.9, 1.1], tau_from="prompt", temperature=0, max_tokens=16, ignore_eos=True
+        )
+        for trace in result.traces:
+            with oracle.papers_recipe(model, trace.tau):
+                error = float((engine.logits(tokens, tau=trace.tau) - oracle.logits(model, tokens)).abs().max())
+                assert oracle.is_greedy(model, prompt, trace.token_ids)
+            print(f"τ {trace.tau}: largest logit error {error:.1e}")
+            assert error < 1e-3
+        with oracle.scaled_queries(model, maps, 40):
+            assert (engine.logits(tokens, tau=maps, start=40) - oracle.logits(model, tokens)).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("tau", [0.9, 1.0, 1.1])
+def test_the_default_dtype_adds_less_noise_than_one_step_of_tau(model, engine, texts, tau):
+    with oracle.papers_recipe(model, tau):
+        expected = torch.cat([oracle.logits(model, tokens) for tokens in texts])
+    noise, step = (mean_kl(expected, torch.cat([engine.logits(t, tau=x) for t in texts])) for x in (tau, tau + 0.02))
+    print(f"{engine}, τ {tau}: KL {noise:.1e}; one step of τ {step:.1e}")
+    assert "bfloat16" in repr(engine)
+    assert noise <= 1e-4 < step
+
+
+def test_a_trace_has_the_same_bits_alone_and_among_110(engine):
+    options = {"max_tokens": 10, "seed": 3, "logprobs": True}
+    batch = engine.generate(QUESTIONS[0], n=10, **options)
+    with Engine(oracle.SMOL, device="cpu", threads=1) as other:
+        assert other.generate(QUESTIONS[0], tau=1.04, **options).traces == [batch.traces[70]]
+
+
+MEASURE = """
+import json, sys
+from thermo_engine import Engine
+with Engine(sys.argv[1], device="cpu") as engine:
+    result = engine.generate([5 + i % 4000 for i in range(2048)], n=10, max_tokens=8, ignore_eos=True, seed=0)
+peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print(json.dumps([result.usage.prefill_tokens, int(peak.split()[1]) * 1024]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_110_traces_compute_and_store_a_long_prompt_once(model):
+    prefill_tokens, peak = json.loads(subprocess.check_output([sys.executable, "-c", MEASURE, oracle.SMOL]))
+    weights, kv = 2 * model.num_parameters(), (2048 + 110 * 8) * 30 * 2 * 3 * 64 * 2
+    print(f"peak {peak / 1e6:.0f} MB; weights {weights / 1e6:.0f} MB; KV {kv / 1e6:.0f} MB")
+    assert prefill_tokens == 2047 + 11
+    assert peak <= 1.15 * (weights + kv) + 600e6

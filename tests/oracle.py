@@ -1,0 +1,54 @@
+"""Attention temperature in transformers, by two routes that share nothing with the engine."""
+
+import contextlib
+
+import torch
+import transformers
+from transformers.masking_utils import eager_mask
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@contextlib.contextmanager
+def papers_recipe(model, tau):
+    """One τ, from position 0."""
+    before = [layer.self_attn.scaling for layer in model.model.layers]
+    for layer in model.model.layers:
+        layer.self_attn.scaling /= tau
+    try:
+        yield model
+    finally:
+        for layer, scaling in zip(model.model.layers, before, strict=True):
+            layer.self_attn.scaling = scaling
+
+
+@contextlib.contextmanager
+def scaled_queries(model, tau, start):
+    """A [layers, heads] map, by dividing the queries from position `start` on, after their norm and RoPE."""
+    tau = torch.as_tensor(tau, dtype=torch.float32).expand(
+        model.config.num_hidden_layers, model.config.num_attention_heads
+    )
+
+    def attention(module, query, key, value, attention_mask, scaling, **_):
+        positions = torch.arange(key.shape[2] - query.shape[2], key.shape[2])
+        query = query / torch.where(positions[:, None] >= start, tau[module.layer_idx, :, None, None], 1)
+        key, value = (x.repeat_interleave(module.num_key_value_groups, 1) for x in (key, value))
+        weights = (query @ key.mT * scaling + (0 if attention_mask is None else attention_mask)).softmax(-1)
+        return (weights @ value).transpose(1, 2), weights
+
+    transformers.AttentionInterface.register("eager_tau", attention)
+    transformers.AttentionMaskInterface.register("eager_tau", eager_mask)
+    model.set_attn_implementation("eager_tau")
+    try:
+        yield model
+    finally:
+        model.set_attn_implementation("eager")
+
+
+def logits(model, tokens):
+    return model(torch.tensor([tokens])).logits[0]
+
+
+def is_greedy(model, prompt, tokens):
+    """Greedy decoding gives `tokens` exactly when each is the likeliest after those before it."""
+    return bool(tokens) and logits(model, prompt + tokens)[len(prompt) - 1 : -1].argmax(-1).tolist() == tokens

@@ -1,0 +1,42 @@
+"""Imports point one way."""
+
+import ast
+from pathlib import Path
+
+import thermo_engine
+
+ROOT = Path(thermo_engine.__file__).parent
+# Each part may import from the rows above its own.
+LAYERS = [
+    {"errors", "models"},
+    {"checkpoint", "tables"},
+    {"kernels", "voting"},
+    {"engine"},
+    {"api"},
+    {"__init__"},
+    {"cli"},
+    {"__main__"},
+]
+LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+
+
+def test_each_part_imports_only_from_those_below_it():
+    for file in ROOT.rglob("*.py"):
+        own = file.relative_to(ROOT).parts[0].removesuffix(".py")
+        for name in imports(file):
+            package, part, *_ = [*name.split("."), "__init__"]
+            assert package != "thermo_engine" or part == own or LEVEL[part] < LEVEL[own], f"{file} imports {name}"
+
+
+def test_the_scheduler_and_the_votes_hold_no_tensors():
+    scheduling = [ROOT / "engine" / f"{name}.py" for name in ("scheduler", "sequence", "pages", "request")]
+    for file in [*scheduling, *ROOT.glob("voting/*.py")]:
+        assert "torch" not in set(imports(file)), file

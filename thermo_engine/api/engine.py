@@ -1,0 +1,146 @@
+"""`Engine`: a loaded model and the calls that users make on it."""
+
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from queue import SimpleQueue
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from thermo_engine.api.job import Job, Prompt, checked_token_ids, make_jobs, tau_maps
+from thermo_engine.api.options import Options, one_of, parse_size, whole_number
+from thermo_engine.api.progress import Progress
+from thermo_engine.api.results import Result
+from thermo_engine.api.stream import Stream
+from thermo_engine.api.sweeps import parse_taus
+from thermo_engine.checkpoint import Checkpoint, open_checkpoint
+from thermo_engine.engine.decoder import Decoder
+from thermo_engine.engine.loop import Inbox, Loop
+from thermo_engine.engine.request import LiveTrace, Request
+from thermo_engine.engine.runner import Runner
+from thermo_engine.errors import InputError
+from thermo_engine.kernels.choice import choose_backend
+from thermo_engine.voting import Equivalence
+
+_MOST_THREADS = 1024
+
+
+class Engine:
+    """A model, ready to generate. Any number of threads may use it at once; they share one batch and one cache.
+
+    `model` is a Hub id, an alias or a folder. The other arguments, and the options of each call, mirror the flags of
+    `thermo-engine generate`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Checkpoint,
+        *,
+        revision: str | None = None,
+        device: str | torch.device = "auto",
+        backend: str = "auto",
+        dtype: str | torch.dtype = "auto",
+        kv_cache: str | int | None = None,
+        threads: int | None = None,
+        random_weights: bool = False,
+    ) -> None:
+        dtype = one_of(str(dtype).removeprefix("torch."), "--dtype", ("auto", "float32", "bfloat16"))
+        cache_bytes = None if kv_cache is None else parse_size(kv_cache, "--kv-cache")
+        threads = None if threads is None else whole_number(threads, "--threads", 1, _MOST_THREADS)
+        open_backend = choose_backend(backend, str(device), threads)
+        if not isinstance(model, Checkpoint):
+            model = open_checkpoint(model, revision=revision, random_weights=random_weights)
+        if dtype == "auto":  # Weights are never rounded unasked.
+            dtype = "bfloat16" if model.weights.dtype == torch.bfloat16 else "float32"
+        runner = Runner(Decoder(model.config, model.weights, open_backend(getattr(torch, str(dtype)))), cache_bytes)
+
+        self._checkpoint = model
+        self._settings = {"model": model.name, "revision": model.revision, "random_weights": random_weights}
+        self._settings |= {"device": str(runner.backend.device), "backend": runner.backend.name, "dtype": str(dtype)}
+        self._page_bytes = runner.page_bytes
+        self._pool = runner.pool
+        self._loop = Loop(runner)
+        self._equivalences: dict[str, Equivalence] = {}
+        self._close = weakref.finalize(self, _release, self._loop, self._equivalences)
+
+    def generate(self, prompt: Prompt, **options: Any) -> Result:
+        """Samples every variant of one prompt in one batch, and votes.
+
+        A prompt is text, a list of chat messages or a list of token ids. `tau` goes by rank: a number is one variant,
+        one dimension is a sweep, two are one [layers, heads] map, and three are a sweep of maps.
+        """
+        return self.generate_many([prompt], **options)[0]
+
+    def generate_many(self, prompts: Iterable[Prompt] | Mapping[str, Prompt], **options: Any) -> list[Result]:
+        """Like `generate` for each prompt, with the batch kept full. A mapping gives the results their ids."""
+        with self.stream_many(prompts, **options) as stream:
+            return [event for event in stream if isinstance(event, Result)]
+
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+        """Like `generate`, but yields each `Piece` of each trace as it is made, and then the `Result`."""
+        return self.stream_many([prompt], **options)
+
+    def stream_many(self, prompts: Iterable[Prompt] | Mapping[str, Prompt], **options: Any) -> Stream:
+        """Like `generate_many`, but yields pieces too. Every prompt is checked before any starts."""
+        if isinstance(prompts, str):
+            raise InputError("give a list of prompts, or pass one prompt to generate or stream")
+        by_id = prompts.items() if isinstance(prompts, Mapping) else enumerate(prompts)
+        return self._run(make_jobs(self._checkpoint, {str(id): prompt for id, prompt in by_id}, Options(**options)))
+
+    def logits(self, token_ids: Iterable[int], tau: Any = 1.0, start: int = 0) -> torch.Tensor:
+        """float32 [len, vocab], with one τ or one map applied from position `start`."""
+        config = self._checkpoint.config
+        tokens, maps = checked_token_ids(token_ids, config), tau_maps(parse_taus(tau), config)
+        if len(maps) != 1:
+            raise InputError(f"logits takes one τ or one [layers, heads] map, not a sweep of {len(maps)}")
+        self._check_fits(len(tokens))
+        logits = np.empty((len(tokens), config.vocab), np.float32)
+        trace = LiveTrace(Request(tokens, whole_number(start, "start", 0), max_tokens=0, logits=logits), maps[0])
+        inbox: Inbox = SimpleQueue()
+        try:
+            self._loop.submit({trace: None}, inbox)
+            if isinstance(mail := inbox.get(), BaseException):
+                raise mail
+        finally:
+            self._loop.cancel([trace])
+        return torch.from_numpy(logits)
+
+    def close(self) -> None:
+        """Frees the weights and the cache. Calls that are still running raise `ThermoError`."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return "Engine({model!r}, device={device!r}, backend={backend!r}, dtype={dtype!r})".format(**self._settings)
+
+    def _run(self, jobs: list[Job]) -> Stream:
+        """Internal: the way in for this package's own commands, whose jobs may each have their own options."""
+        self._check_fits(max((len(job.tokens) for job in jobs), default=0))
+        return Stream(self._loop, jobs, self._begin, self._settings)
+
+    def _begin(self, job: Job) -> Progress:
+        task = job.options.task
+        equivalence = self._equivalences.get(task) or self._equivalences.setdefault(task, Equivalence(task))
+        return Progress(job, self._checkpoint, self._pool.capacity * self._pool.page_size, equivalence)
+
+    def _check_fits(self, tokens: int) -> None:
+        pool = self._pool
+        if pool.pages_for(tokens) > pool.capacity:
+            needed = -(-pool.pages_for(tokens) * self._page_bytes // 2**20)
+            raise InputError(
+                f"a prompt has {tokens:,} tokens, and the KV cache holds {pool.capacity * pool.page_size:,}; "
+                f"it needs --kv-cache {needed}MiB, and more for the reply"
+            )
+
+
+def _release(loop: Loop, equivalences: dict[str, Equivalence]) -> None:
+    loop.close()
+    for equivalence in equivalences.values():
+        equivalence.close()

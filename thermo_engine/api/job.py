@@ -1,0 +1,164 @@
+"""A prompt and its options, turned into token ids and variants. It needs no weights, so bad input is refused early."""
+
+from array import array
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from thermo_engine.api.options import Options
+from thermo_engine.api.sweeps import Values
+from thermo_engine.checkpoint import Checkpoint, ModelConfig
+from thermo_engine.engine.reply import THINK_OPEN, is_thinking
+from thermo_engine.engine.tau import TauMap, digest
+from thermo_engine.errors import InputError
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+MAX_TOKENS, MAX_TOKENS_THINKING = 1024, 32768  # When none is given.
+_MOST_CHARACTERS_PER_TOKEN = 64  # Beyond this, a prompt is refused without being tokenised.
+
+
+@dataclass(frozen=True)
+class Variant:
+    tau: TauMap
+    mean: float
+    given_map: list[list[float]] | None
+    temperature: float
+    samples: range
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    id: str
+    prompt: str | list[Any]
+    options: Options
+    variants: list[Variant]
+    tokens: list[int]  # With `options.prefix` at the end.
+    max_tokens: int
+    fills_context: bool  # Whether a trace of `max_tokens` reaches the end of the model's context.
+    opens_thinking: bool  # Whether the template leaves the reply inside a thinking block.
+
+    @property
+    def start(self) -> int:
+        """The first position whose query feels τ."""
+        tau_from = self.options.tau_from
+        return 0 if tau_from == "prompt" else len(self.tokens) - 1 + (0 if tau_from == "decode" else int(tau_from))
+
+    @property
+    def starts_in_thinking(self) -> bool:
+        return is_thinking(self.options.prefix, self.opens_thinking)
+
+    def streams(self) -> list[int]:
+        """Each trace's random key: a pure function of the seed, the prompt's tokens, its variant and its sample."""
+        prompt, keys = digest(b"%d" % (self.options.seed or 0), array("i", self.tokens).tobytes()), []
+        for variant in self.variants:
+            start = self.start if variant.tau.key else 0  # Where τ = 1 starts makes no difference.
+            name = b"" if self.options.paired else b"%r %d %b" % (variant.temperature, start, variant.tau.key)
+            keys += [digest(prompt, name, b"%d" % sample)[:8] for sample in variant.samples]
+        return [int.from_bytes(key, "little", signed=True) for key in keys]
+
+
+def make_jobs(checkpoint: Checkpoint, prompts: Mapping[str, Prompt], options: Options) -> list[Job]:
+    """`prompts` is by id."""
+    variants = _variants(options, checkpoint.config)
+    jobs = []
+    for id, prompt in prompts.items():
+        try:
+            jobs.append(_job(checkpoint, id, prompt, options, variants))
+        except InputError as error:
+            raise InputError(f"prompt {id}: {error}" if len(prompts) > 1 else str(error)) from None
+    return jobs
+
+
+def tau_maps(taus: Values, config: ModelConfig) -> list[TauMap]:
+    layers, heads = config.layers, config.heads
+    if taus.ndim == 3 and (taus.shape[1] not in (1, layers) or taus.shape[2] not in (1, heads)):
+        raise InputError(
+            f"--tau is a map of shape {list(taus.shape[1:])}; this model needs [layers, query heads] = "
+            f"[{layers}, {heads}], and either may be 1"
+        )
+    return [TauMap.filled(tau, layers, heads) for tau in taus]
+
+
+def checked_token_ids(ids: Any, config: ModelConfig) -> list[int]:
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    if not isinstance(ids, Sequence) or isinstance(ids, str | bytes) or not ids:
+        raise InputError("token ids must be a list of whole numbers that is not empty")
+    if len(ids) > config.max_positions:
+        raise _too_long(f"{len(ids):,} tokens", config)
+    for token in ids:
+        if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < config.vocab:
+            raise InputError(f"token ids must be whole numbers from 0 to {config.vocab - 1}, not {str(token)[:40]}")
+    return [int(token) for token in ids]
+
+
+def _variants(options: Options, config: ModelConfig) -> list[Variant]:
+    variants = []
+    taken: Counter[tuple[bytes, float]] = Counter()  # A variant that is given twice goes on with new samples.
+    for given, tau in zip(options.taus, tau_maps(options.taus, config), strict=True):
+        mean = round(float(np.mean(given)), 12)
+        for temperature in options.temperatures.tolist():
+            first = taken[tau.key, temperature]
+            taken[tau.key, temperature] += options.n
+            given_map = given.tolist() if given.ndim else None
+            variants.append(Variant(tau, mean, given_map, temperature, range(first, first + options.n)))
+    return variants
+
+
+def _job(checkpoint: Checkpoint, id: str, prompt: Any, options: Options, variants: list[Variant]) -> Job:
+    config, tokenizer = checkpoint.config, checkpoint.tokenizer
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt) if isinstance(prompt, tuple) else prompt
+    if not isinstance(prompt, str | list) or (
+        isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    ):
+        raise InputError(
+            "a prompt is text, a list of chat messages or a list of token ids; for several, see generate_many"
+        )
+    if not (prompt.strip() if isinstance(prompt, str) and not options.raw else prompt):
+        raise InputError("the prompt is empty")
+
+    if isinstance(prompt, list) and not isinstance(prompt[0], Mapping):
+        if options.system is not None or options.think is not None:
+            raise InputError("--system, --think and --no-think work through the chat template, not on token ids")
+        prompt = checked_token_ids(prompt, config)
+        text, tokens = tokenizer.decode(prompt[-len(THINK_OPEN) - 4 :]), prompt + tokenizer.encode(options.prefix)
+    else:
+        text = _render(checkpoint, prompt, options)
+        if len(text) > _MOST_CHARACTERS_PER_TOKEN * config.max_positions:
+            raise _too_long(f"{len(text):,} characters", config)
+        tokens = (tokenizer.encode_raw if options.raw else tokenizer.encode)(text + options.prefix)
+    if not tokens:
+        raise InputError("the prompt has no tokens")
+    if len(tokens) >= config.max_positions:
+        raise _too_long(f"{len(tokens):,} tokens", config)
+
+    opens_thinking = text.rstrip().endswith(THINK_OPEN)
+    thinks = opens_thinking or (checkpoint.thinks and options.think is not False)
+    wanted = options.max_tokens or (MAX_TOKENS_THINKING if thinks else MAX_TOKENS)
+    room = config.max_positions - len(tokens)
+    return Job(id, prompt, options, variants, tokens, min(wanted, room), wanted >= room, opens_thinking)
+
+
+def _render(checkpoint: Checkpoint, prompt: str | list[Any], options: Options) -> str:
+    if options.raw:
+        if not isinstance(prompt, str):
+            raise InputError("chat messages need the chat template; leave out --raw")
+        return prompt
+    if options.think is False and checkpoint.thinking == "always":
+        raise InputError(f"{checkpoint.name} always thinks; in place of --no-think, use --thinking-budget 0")
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if options.system is not None:
+        if messages[0].get("role") == "system":
+            raise InputError("the messages already have a system message; leave out --system")
+        messages = [{"role": "system", "content": options.system}, *messages]
+    return checkpoint.tokenizer.render_chat(messages, think=options.think)
+
+
+def _too_long(size: str, config: ModelConfig) -> InputError:
+    return InputError(
+        f"the prompt has {size}, and this model's context holds {config.max_positions:,} tokens; shorten it"
+    )

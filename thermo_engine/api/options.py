@@ -1,0 +1,137 @@
+"""The keyword arguments of `generate`, checked once. Each mirrors the flag of the same name."""
+
+import math
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, Literal, get_args
+
+from thermo_engine.api.sweeps import Values, parse_taus, parse_temperatures
+from thermo_engine.errors import InputError
+from thermo_engine.voting import EarlyStop, Task, VoteRule
+
+MOST_TRACES = 100_000  # For one prompt.
+_MOST_INT = 2**31 - 1
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Options:
+    tau: Any = "0.9:1.1:0.02"
+    tau_from: str | int = "decode"
+    n: int = 1
+    temperature: Any = 0.8
+    top_p: float = 0.95
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    max_tokens: int | None = None
+    stop: str | Sequence[str] = ()
+    ignore_eos: bool = False
+    seed: int | None = None
+    paired: bool = False
+    logprobs: bool = False
+    entropy: bool = False
+    raw: bool = False
+    system: str | None = None
+    think: bool | None = None
+    thinking_budget: int | None = None
+    prefix: str = ""
+    task: Task = "math"
+    vote: Literal["difficulty", "majority", "none"] = "difficulty"
+    theta: float = VoteRule.theta
+    beta: float = VoteRule.beta
+    low: int | None = None
+    early_stop: EarlyStop = "off"
+
+    taus: Values = field(init=False)
+    temperatures: Values = field(init=False)
+    rule: VoteRule | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        vote = one_of(self.vote or "none", "--vote", ("difficulty", "majority", "none"))
+        checked = {
+            "taus": parse_taus(self.tau),
+            "temperatures": parse_temperatures(self.temperature),
+            "tau_from": _tau_from(self.tau_from),
+            "n": whole_number(self.n, "-n", 1, MOST_TRACES),
+            "top_p": _number(self.top_p, "--top-p", 0, 1, open_below=True),
+            "top_k": max(whole_number(self.top_k or 0, "--top-k", -1), 0),
+            "min_p": _number(self.min_p, "--min-p", 0, 1),
+            "repetition_penalty": _number(self.repetition_penalty, "--repetition-penalty", 0.001, 1000),
+            "max_tokens": None if self.max_tokens is None else whole_number(self.max_tokens, "--max-tokens", 1),
+            "stop": _stops(self.stop),
+            "seed": secrets.randbits(31) if self.seed is None else whole_number(self.seed, "--seed", 0, 2**64 - 1),
+            "prefix": self.prefix or "",
+            "task": one_of(self.task, "--task", get_args(Task)),
+            "vote": vote,
+            "early_stop": one_of(self.early_stop or "off", "--early-stop", get_args(EarlyStop)),
+            "rule": None if vote == "none" else VoteRule(vote, self.theta, self.beta, self.low),
+        }
+        if self.thinking_budget is not None:
+            checked["thinking_budget"] = whole_number(self.thinking_budget, "--thinking-budget", 0)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        self._check_together()
+
+    @property
+    def traces(self) -> int:
+        return len(self.taus) * len(self.temperatures) * self.n
+
+    def _check_together(self) -> None:
+        if self.traces > MOST_TRACES:
+            raise InputError(
+                f"--tau, --temperature and -n ask for {self.traces:,} traces of a prompt; the limit is {MOST_TRACES:,}"
+            )
+        if self.rule is None and self.early_stop != "off":
+            raise InputError("--early-stop needs a vote to stop; leave out --vote none")
+        for flag, text in (("--system", self.system), ("--prefix", self.prefix)):
+            if not isinstance(text, str | None):
+                raise InputError(f"{flag} must be text, not {type(text).__name__}")
+        if self.raw and (self.system is not None or self.think is not None):
+            raise InputError("--system, --think and --no-think work through the chat template; leave out --raw")
+
+
+def whole_number(value: object, flag: str, least: int, most: int = _MOST_INT) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise InputError(f"{flag} must be a whole number from {least} to {most:,}, not {value!r}")
+    return int(value)
+
+
+def one_of(value: Any, flag: str, choices: Sequence[str]) -> Any:
+    if value not in choices:
+        raise InputError(f"{flag} must be {', '.join(choices[:-1])} or {choices[-1]}, not {value!r}")
+    return value
+
+
+def parse_size(size: str | int, flag: str) -> int:
+    """Bytes. GB and its kin are powers of 1,000; GiB and a bare G are powers of 1,024."""
+    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?b?)|b?)\s*", str(size).lower())
+    if not match:
+        raise InputError(f"{flag} must be a size such as 2GiB or 512MB, not {size!r}")
+    power = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
+
+
+def _number(value: object, flag: str, least: float, most: float, *, open_below: bool = False) -> float:
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not least <= number <= most or (open_below and number == least):
+        span = f"above {least:g} and at most {most:g}" if open_below else f"from {least:g} to {most:g}"
+        raise InputError(f"{flag} must be a number {span}, not {value!r}")
+    return number
+
+
+def _tau_from(value: str | int) -> str | int:
+    if value in ("decode", "prompt"):
+        return value
+    if isinstance(value, bool) or not re.fullmatch(r"[0-9]{1,9}", str(value)):
+        raise InputError(f"--tau-from must be decode, prompt or a number of generated tokens, not {value!r}")
+    return int(value)
+
+
+def _stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:
+    stops = [stop] if isinstance(stop, str) else stop or []
+    if not isinstance(stops, list | tuple) or not all(isinstance(text, str) and text for text in stops):
+        raise InputError(f"--stop must be text that is not empty, or a list of such texts, not {stop!r}")
+    return tuple(stops)

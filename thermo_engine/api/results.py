@@ -1,0 +1,78 @@
+"""What `generate` returns, and its JSON form."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from thermo_engine.engine.request import FinishReason
+from thermo_engine.voting import Vote
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    """One sample of one variant. The lists of measures have one number per token, and are None unless asked for."""
+
+    tau: float  # A map's mean.
+    temperature: float
+    sample: int
+    text: str
+    token_ids: list[int]  # With the end token, which `text` leaves out.
+    answer: str | None
+    finish_reason: FinishReason
+    tau_map: list[list[float]] | None = None
+    logprobs: list[float] | None = None
+    decoding_entropy: list[float] | None = None
+    attention_entropy: list[float] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None or name == "answer"}
+
+
+@dataclass(frozen=True)
+class Usage:
+    prefill_tokens: int  # The prompt positions really computed.
+    generated_tokens: int
+
+
+class Settings(dict[str, Any]):
+    """A dict whose keys can also be read as attributes, like the other parts of a result."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """All the traces of one prompt, by τ as given, then temperature, then sample."""
+
+    id: str
+    prompt: str | list[dict[str, Any]] | list[int]
+    prompt_token_ids: list[int]
+    settings: Settings
+    traces: list[Trace]
+    vote: Vote | None  # None under `vote="none"`.
+    usage: Usage
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `generate --json` prints."""
+        return {
+            "format_version": FORMAT_VERSION,
+            **vars(self),
+            "traces": [trace.to_dict() for trace in self.traces],
+            "vote": self.vote and self.vote.to_dict(),
+            "usage": asdict(self.usage),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    """What one step added to one trace. A trace's pieces join to its text and its token ids."""
+
+    id: str  # The prompt's.
+    index: int  # The trace's place in `Result.traces`.
+    text: str
+    token_id: int | None  # None if the trace ended without one.
+    trace: Trace | None  # The whole trace, in its last piece.

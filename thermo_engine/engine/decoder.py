@@ -1,0 +1,64 @@
+"""The transformer, for every family and back end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic
+
+from torch import Tensor
+
+from thermo_engine.checkpoint import LayerWeights, ModelConfig, Weights
+from thermo_engine.kernels.interface import Backend, MatrixT, QKNorm, StepT
+
+
+@dataclass(frozen=True)
+class Layer(Generic[MatrixT]):
+    attention_norm: Tensor
+    qkv: MatrixT
+    qk_norm: QKNorm | None
+    output: MatrixT
+    mlp_norm: Tensor
+    gate_up: MatrixT
+    down: MatrixT
+
+
+class Decoder(Generic[MatrixT, StepT]):
+    def __init__(self, config: ModelConfig, weights: Weights, backend: Backend[MatrixT, StepT]) -> None:
+        self.config = config
+        self.backend = backend
+        # The largest tensors go first, while there is room for a second copy.
+        self.embedding = backend.pack((weights.embedding(), None))
+        head = weights.head()
+        self.head = self.embedding if head is None else backend.pack((head, None))
+        del head
+        self.final_norm = backend.vector(weights.final_norm())
+        self.layers = [self._load(weights.layer(index)) for index in range(config.layers)]
+
+    def _load(self, stored: LayerWeights) -> Layer[MatrixT]:
+        backend, config, qk_norm = self.backend, self.config, None
+        if stored.q_norm is not None and stored.k_norm is not None:
+            q, k = backend.vector(stored.q_norm), backend.vector(stored.k_norm)
+            qk_norm = QKNorm(q, k, config.norm_eps, before_rope=config.qk_norm == "before_rope")
+        return Layer(
+            attention_norm=backend.vector(stored.attention_norm),
+            qkv=backend.pack(stored.q, stored.k, stored.v),
+            qk_norm=qk_norm,
+            output=backend.pack(stored.o),
+            mlp_norm=backend.vector(stored.mlp_norm),
+            gate_up=backend.pack_gated(stored.gate, stored.up),
+            down=backend.pack(stored.down),
+        )
+
+    def forward(self, step: StepT, caches: Sequence[Tensor], entropy: Tensor | None = None) -> Tensor:
+        """The normalised last hidden states [rows, hidden]. `entropy` [layers, rows, heads] is filled if given."""
+        ops, eps = self.backend, self.config.norm_eps
+        residual, update = ops.embed(step.tokens, self.embedding), None
+        for index, (layer, cache, tau) in enumerate(zip(self.layers, caches, step.tau, strict=True)):
+            x = ops.add_norm(residual, update, layer.attention_norm, eps)
+            q = ops.rotate_and_store(ops.linear(x, layer.qkv), layer.qk_norm, step, cache)
+            attended = ops.attend(q, tau, step, cache, None if entropy is None else entropy[index])
+            x = ops.add_norm(residual, ops.linear(attended, layer.output), layer.mlp_norm, eps)
+            update = ops.linear(ops.swiglu(x, layer.gate_up), layer.down)
+        return ops.add_norm(residual, update, self.final_norm, eps)
+
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        return self.backend.linear(hidden, self.head, out)

@@ -1,0 +1,61 @@
+"""What the engine is asked for: a prompt, and the traces to sample from it."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thermo_engine.engine.tau import TauMap
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    logprobs: bool = False
+    entropy: bool = False
+
+
+@dataclass(eq=False)
+class Request:
+    """What the traces of one prompt have in common."""
+
+    prompt: list[int]
+    start: int  # The first position whose query feels τ.
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_ids: frozenset[int] = frozenset()
+    logits: NDArray[np.float32] | None = None  # [prompt, vocab]. If given, it is filled and nothing is sampled.
+    prefill_tokens: int = 0  # How many prompt positions have been computed.
+    serial: int = field(default_factory=itertools.count().__next__)
+
+
+@dataclass(eq=False)
+class LiveTrace:
+    """One sample of one variant, while it is being generated."""
+
+    request: Request
+    tau: TauMap
+    temperature: float = 0.0
+    stream: int = 0  # The key of its random numbers, as a signed 64-bit number.
+    forced: list[int] = field(default_factory=list)  # Tokens to take next, in place of sampling.
+    tokens: list[int] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+    def append(self, token: int) -> None:
+        """The sampler gives -1 for logits that are not finite."""
+        if token < 0:
+            self.finish_reason = "error"
+            return
+        self.tokens.append(token)
+        del self.forced[:1]
+        if token in self.request.stop_ids:
+            self.finish_reason = "stop"
+        elif len(self.tokens) >= self.request.max_tokens:
+            self.finish_reason = "length"
