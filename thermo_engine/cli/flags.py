@@ -1,41 +1,71 @@
-"""The options that several commands share. Their defaults are those of `VoteRule`."""
+"""The options that several commands share. Their defaults are those of `Engine`, `Options` and `VoteRule`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from thermo_engine.voting import EarlyStop, Task
 
-VOTING = "Voting"
+MODEL, SWEEP, SAMPLING, PROMPT, VOTING = "Model", "Sweep", "Sampling", "Prompt", "Voting"
+DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 
-TaskFlag = Annotated[Task, typer.Option("--task", help="How answers are read from a trace.", rich_help_panel=VOTING)]
+
+def flag(panel: str | None, help: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, **more)
+
+
+ModelFlag = Annotated[str, flag(MODEL, "A Hub id, an alias or a folder.", "--model", "-m")]
+RevisionFlag = Annotated[str | None, flag(MODEL, "A branch, tag or commit on the Hub.")]
+DeviceFlag = Annotated[str, flag(MODEL, "auto, cpu, cuda or cuda:N.")]
+BackendFlag = Annotated[str, flag(MODEL, "auto, cpu, cpu:INSTRUCTION_SET or reference.")]
+DtypeFlag = Annotated[Literal["auto", "float32", "bfloat16"], flag(MODEL, "Of the weights; auto rounds none.")]
+KvCacheFlag = Annotated[
+    str | None, flag(MODEL, "The KV cache's limit, such as 2GiB.", metavar="SIZE", show_default="from free memory")
+]
+ThreadsFlag = Annotated[int | None, flag(MODEL, "CPU threads.", show_default="one a core")]
+RandomWeightsFlag = Annotated[bool, flag(MODEL, "Run the model's shape with no download.", "--random-weights")]
+
+TauFlag = Annotated[
+    str,
+    flag(
+        SWEEP,
+        "Attention temperature: a number, a list A,B,C, a range FIRST:LAST:STEP, or maps in a .json or .npy file.",
+    ),
+]
+TauFromFlag = Annotated[
+    str, flag(SWEEP, "Where τ starts: decode (the last prompt token), prompt (position 0), or generated token N.")
+]
+SamplesFlag = Annotated[int, flag(SWEEP, "Samples of each variant.", "-n")]
+SeedFlag = Annotated[int | None, flag(SWEEP, "The same seed gives the same traces.", show_default="drawn")]
+PairedFlag = Annotated[bool, flag(SWEEP, "Give every variant the same random numbers.", "--paired")]
+
+TemperatureFlag = Annotated[str, flag(SAMPLING, "A number, list or range, as for --tau. 0 is greedy.")]
+TopPFlag = Annotated[float, flag(SAMPLING, "Keep the likeliest tokens that together reach this share.")]
+TopKFlag = Annotated[int, flag(SAMPLING, "Keep this many tokens; 0 keeps all.")]
+MinPFlag = Annotated[float, flag(SAMPLING, "Drop tokens below this share of the likeliest one.")]
+RepetitionPenaltyFlag = Annotated[float, flag(SAMPLING, "Above 1, discourages tokens already seen.")]
+MaxTokensFlag = Annotated[
+    int | None, flag(SAMPLING, "The longest a trace may be.", show_default="1024, or 32768 when thinking")
+]
+
+RawFlag = Annotated[bool, flag(PROMPT, "Use no chat template.", "--raw")]
+SystemFlag = Annotated[str | None, flag(PROMPT, "A system message.")]
+ThinkFlag = Annotated[bool | None, flag(PROMPT, "Turn thinking on or off.", show_default="the model's own")]
+ThinkingBudgetFlag = Annotated[int | None, flag(PROMPT, "Close the thinking after this many tokens.")]
+
+TaskFlag = Annotated[Task, flag(VOTING, "How answers are read from a trace.", "--task")]
 VoteFlag = Annotated[
-    Literal["difficulty", "majority", "none"],
-    typer.Option("--vote", help="How the traces choose one answer.", rich_help_panel=VOTING),
+    Literal["difficulty", "majority", "none"], flag(VOTING, "How the traces choose one answer.", "--vote")
 ]
 ThetaFlag = Annotated[
-    float,
-    typer.Option(
-        "--theta",
-        help="A problem is easy if the top answer's share of the low-τ traces is above this.",
-        rich_help_panel=VOTING,
-    ),
+    float, flag(VOTING, "A problem is easy if the top answer's share of the low-τ traces is above this.", "--theta")
 ]
-BetaFlag = Annotated[
-    float, typer.Option("--beta", help="On a hard problem, a trace's vote weighs exp(β·τ).", rich_help_panel=VOTING)
-]
+BetaFlag = Annotated[float, flag(VOTING, "On a hard problem, a trace's vote weighs exp(β·τ).", "--beta")]
 LowFlag = Annotated[
-    int | None,
-    typer.Option(
-        "--low", metavar="K", help="How many τ count as low.", show_default="half of them", rich_help_panel=VOTING
-    ),
+    int | None, flag(VOTING, "How many τ count as low.", "--low", metavar="K", show_default="half of them")
 ]
 EarlyStopFlag = Annotated[
     EarlyStop,
-    typer.Option(
-        "--early-stop",
-        help="Stop once the answer cannot change (exact), or is unlikely to (confident).",
-        rich_help_panel=VOTING,
-    ),
+    flag(VOTING, "Stop once the answer cannot change (exact), or is unlikely to (confident).", "--early-stop"),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]

@@ -1,0 +1,126 @@
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+import typer
+
+from tests.scripted import script_replies
+from thermo_engine import Engine
+from thermo_engine.api.options import Options
+from thermo_engine.cli import app, main
+
+COMMAND = [sys.executable, "-m", "thermo_engine", "generate"]
+
+
+@pytest.fixture
+def generate(tiny, monkeypatch, capsys):
+    """Runs the command in this process: its exit status, output and errors."""
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["thermo-engine", "generate", "-m", str(tiny("llama")), *map(str, args)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_every_option_is_a_flag_with_the_same_default():
+    flags = {flag.name: flag.default for flag in typer.main.get_command(app).commands["generate"].params}
+    for field in fields(Options):
+        assert not field.init or str(flags[field.name] or None) == str(field.default or None), field.name
+
+
+def test_json_is_what_the_api_returns(generate, tiny):
+    flags = "--tau 0.9,1.1 --temperature 0.5:1:0.5 -n 2 --top-k 9 --max-tokens 9 --seed 4 --logprobs --entropy --json"
+    status, out, _ = generate("Hi", *flags.split(), "--tau-from", 2, "--stop", "a", "--stop", "e")
+    options = {"tau": [0.9, 1.1], "temperature": [0.5, 1], "n": 2, "top_k": 9, "max_tokens": 9, "seed": 4}
+    with Engine(tiny("llama")) as engine:
+        expected = engine.generate("Hi", logprobs=True, entropy=True, tau_from=2, stop=["a", "e"], **options)
+    assert (status, json.loads(out)) == (0, expected.to_dict())
+
+
+def test_the_table_tally_and_warning_are_plain_text(generate, monkeypatch):
+    replies = ["\\boxed{18}", "[red]\x1b[2J \\boxed{18}", "\\boxed{20}", "on and on " * 20]
+    script_replies(monkeypatch, lambda index: replies[index - 1])
+    status, out, errors = generate("Hi", "--tau", "1.1,0.95,0.9,1", "--max-tokens", 40, "--vote", "majority")
+    assert status == 0
+    assert re.search(r"1\.10 +- +40 +length\n0\.95 +18 +\d+ +stop\n", out)
+    assert "Answer: 18\n" in out
+    assert "1 of 4 traces hit the length limit: raise --max-tokens from 40" in errors
+    assert re.search(r"tokens/s.*seed \d+", errors)
+    assert "\x1b" not in out + errors
+
+
+def test_a_models_control_sequences_are_written_out(generate, monkeypatch):
+    script_replies(monkeypatch, lambda _: "[red]\x1b[2J\\boxed{\x07}")
+    assert generate("Hi", "--tau", 1)[1].startswith("[red]\\x1b[2J\\boxed{\\x07}")
+
+
+def test_a_file_of_prompts_goes_to_a_file_that_vote_reads(generate, tmp_path, monkeypatch):
+    script_replies(monkeypatch, lambda index: f"\\boxed{{{index // 3}}}")
+    prompts, output = tmp_path / "prompts.csv", tmp_path / "out.jsonl"
+    prompts.write_text('id;Question\r\n007;"a, ""b""\nc"\r\nx;d\r\n', encoding="utf-8-sig")
+    assert generate("--input", prompts, "--output", output)[0] == 0
+    records = [json.loads(line) for line in output.read_text().splitlines()]
+    assert [(record["id"], record["prompt"]) for record in records] == [("007", 'a, "b"\nc'), ("x", "d")]
+    votes = subprocess.check_output([*COMMAND[:-1], "vote", output, "--json"]).splitlines()
+    assert (
+        [json.loads(vote)["answer"] for vote in votes] == [record["vote"]["answer"] for record in records] == ["0"] * 2
+    )
+
+
+def test_an_output_file_is_replaced_only_when_asked_and_only_by_results(generate, tmp_path):
+    output = tmp_path / "out.jsonl"
+    output.write_text("precious")
+    assert generate("Hi", "--output", output)[0] == 2
+    assert generate("Hi", "--output", output, "--overwrite", "--kv-cache", "1")[0] == 2
+    assert output.read_text() == "precious"
+    assert generate("Hi", "--output", output, "--overwrite", "--max-tokens", 1)[0] == 0
+    assert json.loads(output.read_text())["prompt"] == "Hi"
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ([], "give a PROMPT"),
+        (["Hi", "--input", "x.txt"], "not both"),
+        (["--input", "absent.txt"], "absent.txt"),
+        (["Hi", "--tau", "0"], "--tau must be a positive number"),
+        (["Hi", "--output", "absent/out.jsonl"], "does not exist"),
+        (["Hi", "--vote", "none", "--early-stop", "exact"], "needs a vote"),
+    ],
+)
+def test_bad_input_is_one_line_before_the_model_is_looked_for(generate, args, message):
+    status, out, errors = generate(*args, "-m", "/no/such/model")
+    assert (status, out, errors.count("\n")) == (2, "", 1)
+    assert message in errors
+
+
+def test_random_weights_need_no_network_and_the_prompt_may_be_piped():
+    flags = ["-m", "smollm2-135m", "--random-weights", "--max-tokens", "2", "--ignore-eos", "--json", "-"]
+    out = subprocess.check_output([*COMMAND, *flags], input=b"2 + 2?\n", env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert (json.loads(out)["prompt"], json.loads(out)["usage"]["generated_tokens"]) == ("2 + 2?", 22)
+
+
+def test_a_terminal_shows_progress_and_ctrl_c_prints_what_there_is(tiny):
+    screen, terminal = pty.openpty()
+    flags = ["Hi", "-m", tiny("llama"), "-n", "20", "--ignore-eos", "--max-tokens", "4000", "--json"]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100", "LINES": "30"}
+    with subprocess.Popen([*COMMAND, *flags], stdout=subprocess.PIPE, stderr=terminal, env=environment) as process:
+        os.close(terminal)
+        shown = b""
+        while b"tokens/s" not in shown:
+            shown += os.read(screen, 4096)
+        process.send_signal(signal.SIGINT)
+        traces = json.loads(process.stdout.read())["traces"]
+    os.close(screen)
+    assert process.returncode == 130
+    assert {trace["finish_reason"] for trace in traces} == {"cancelled"}
+    assert all(trace["token_ids"] for trace in traces)
