@@ -8,7 +8,8 @@ import thermo_engine
 ROOT = Path(thermo_engine.__file__).parent
 # Each part may import from the rows above its own.
 LAYERS = [
-    {"errors", "models"},
+    {"errors", "models", "tags"},
+    {"extras"},
     {"checkpoint", "tables"},
     {"kernels", "voting"},
     {"engine"},
@@ -37,6 +38,6 @@ def test_each_part_imports_only_from_those_below_it():
 
 
 def test_the_scheduler_and_the_votes_hold_no_tensors():
-    scheduling = [ROOT / "engine" / f"{name}.py" for name in ("scheduler", "sequence", "pages", "request")]
+    scheduling = [ROOT / "engine" / f"{name}.py" for name in ("scheduler", "admission", "sequence", "pages", "request")]
     for file in [*scheduling, *ROOT.glob("voting/*.py")]:
         assert "torch" not in set(imports(file)), file

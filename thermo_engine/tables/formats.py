@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import IO
 
 from thermo_engine.errors import InputError
+from thermo_engine.extras import needs_extra
 from thermo_engine.tables.decoding import Source, as_text, name_of, open_bytes
 from thermo_engine.tables.delimited import delimited_rows, find_header
 from thermo_engine.tables.json_rows import json_values
@@ -81,11 +82,9 @@ def _json_rows(where: str, value: object, columns: Sequence[str], lines_are: str
 
 
 def _parquet_rows(file: IO[bytes], name: str) -> Iterator[Row]:
-    try:
+    with needs_extra("parquet", f"reading {name}"):
         import pyarrow
         import pyarrow.parquet
-    except ImportError:
-        raise InputError(f'reading {name} needs pyarrow: pip install ".[parquet]"') from None
     try:
         batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)
         for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
