@@ -73,6 +73,10 @@ class Tokenizer:
         """The text, without special tokens or an unfinished last character. Thinking tags are kept."""
         return "".join(map(self.stream(()).push, ids))
 
+    def spell(self, token_id: int) -> bytes:
+        """One token's bytes, even a special token's. Empty for an id that stands for nothing."""
+        return self._vocabulary.piece(token_id)
+
     def stream(self, prompt_ids: Sequence[int]) -> TextStream:
         """Its pieces join to what `decode` gives for the prompt and the reply together, less the prompt's text."""
         return TextStream(self._piece, prompt_ids, dummy_space=self._vocabulary.dummy_space)

@@ -1,0 +1,102 @@
+"""`thermo-engine serve`: its flags, and the checks that come before a model is loaded."""
+
+import signal
+from typing import Annotated
+
+import typer
+
+from thermo_engine.cli import flags
+from thermo_engine.cli.flags import SWEEP, flag
+from thermo_engine.cli.terminal import safe, stderr, warn
+from thermo_engine.errors import InputError
+from thermo_engine.extras import needs_extra
+from thermo_engine.voting import VoteRule
+
+SERVER = "Server"
+_DEFAULTS = "tau tau_from n temperature top_p max_tokens think thinking_budget task vote theta beta low early_stop"
+
+
+def serve(
+    context: typer.Context,
+    host: Annotated[str, flag(SERVER, "The address to listen on; 0.0.0.0 opens it to the network.")] = "127.0.0.1",
+    port: Annotated[int, flag(SERVER, "0 takes any free port.", min=0, max=65535)] = 8000,
+    api_key: Annotated[str | None, flag(SERVER, "Require this key under /v1.", envvar="THERMO_ENGINE_API_KEY")] = None,
+    served_model_name: Annotated[str | None, flag(SERVER, "What clients call it.", show_default="--model")] = None,
+    max_body: Annotated[str, flag(SERVER, "The largest request body.", metavar="SIZE")] = "4MiB",
+    max_traces: Annotated[int, flag(SERVER, "The most traces that one request may ask for.", min=1)] = 256,
+    max_requests: Annotated[int, flag(SERVER, "The most requests running or waiting; more get 429.", min=1)] = 256,
+    model: flags.ModelFlag = flags.DEFAULT_MODEL,
+    revision: flags.RevisionFlag = None,
+    device: flags.DeviceFlag = "auto",
+    backend: flags.BackendFlag = "auto",
+    dtype: flags.DtypeFlag = "auto",
+    kv_cache: flags.KvCacheFlag = None,
+    threads: flags.ThreadsFlag = None,
+    random_weights: flags.RandomWeightsFlag = False,
+    tau: Annotated[
+        str | None, flag(SWEEP, "Attention temperature, as for generate.", show_default="1, or 0.9:1.1:0.02 in a vote")
+    ] = None,
+    tau_from: flags.TauFromFlag = "decode",
+    n: Annotated[int, flag(SWEEP, "Samples of each variant in a vote.", "-n")] = 1,
+    temperature: Annotated[float, flag(flags.SAMPLING, "The sampling temperature. 0 is greedy.")] = 0.8,
+    top_p: flags.TopPFlag = 0.95,
+    max_tokens: flags.MaxTokensFlag = None,
+    think: flags.ThinkFlag = None,
+    thinking_budget: flags.ThinkingBudgetFlag = None,
+    task: flags.TaskFlag = "math",
+    vote: flags.VoteFlag = "none",
+    theta: flags.ThetaFlag = VoteRule.theta,
+    beta: flags.BetaFlag = VoteRule.beta,
+    low: flags.LowFlag = None,
+    early_stop: flags.EarlyStopFlag = "off",
+) -> None:
+    """Serve a model over OpenAI's HTTP API, with τ and a vote for each request.
+
+    The sweep, sampling, prompt and voting flags are the defaults for requests that leave those fields out.
+    """
+    from thermo_engine.api.job import make_jobs
+    from thermo_engine.api.options import parse_size
+    from thermo_engine.api.sweeps import parse_taus
+    from thermo_engine.checkpoint import open_checkpoint
+    from thermo_engine.server.policy import Policy
+
+    if api_key is not None and not api_key.strip():
+        raise InputError("--api-key is empty; give a key, or leave it out")
+    defaults = {name: context.params[name] for name in _DEFAULTS.split()}
+    policy = Policy(
+        model_name=served_model_name or model,
+        api_key=api_key,
+        max_body=parse_size(max_body, "--max-body"),
+        max_traces=max_traces,
+        max_requests=max_requests,
+        defaults=defaults | {"tau": None if tau is None else parse_taus(tau)},  # A file of maps is read once.
+    )
+    plain = policy.options({})
+    for options in (plain, policy.options({"vote": "difficulty"})) if n != 1 or early_stop != "off" else (plain,):
+        if options.traces > max_traces:
+            raise InputError(f"--tau and -n ask for {options.traces:,} traces; raise --max-traces from {max_traces}")
+    with needs_extra("serve", "serve"):
+        from thermo_engine.server import hosting
+
+    with hosting.bind(host, port) as listener:
+        if api_key is None and not hosting.is_loopback(listener):
+            warn(f"anyone who can reach {host} can use this server; set --api-key")
+        checkpoint = open_checkpoint(model, revision=revision, random_weights=random_weights)
+        if checkpoint.tokenizer.template:  # Defaults that this model cannot take would fail every request.
+            make_jobs(checkpoint, {"0": "Hello"}, plain)
+        with needs_extra("serve", "serve"):
+            from thermo_engine.server.app import make_app
+        from thermo_engine import Engine
+
+        with Engine(
+            checkpoint, device=device, backend=backend, dtype=dtype, kv_cache=kv_cache, threads=threads
+        ) as engine:
+            about = "{backend}, {dtype}".format(**engine._settings)
+            ready = safe(f"Serving {policy.model_name} ({about}) at {hosting.url_of(listener)}/v1")
+            signal.signal(signal.SIGTERM, lambda *_: _done())
+            hosting.Server(make_app(engine, policy), lambda: stderr.print(ready)).run([listener])
+
+
+def _done() -> None:
+    """uvicorn passes SIGTERM on once it has drained, and a drained server has not failed."""
+    raise SystemExit(0)

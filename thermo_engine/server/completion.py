@@ -1,0 +1,122 @@
+"""One request, from its body to the JSON objects of its reply. It blocks, and knows nothing of HTTP."""
+
+import time
+import uuid
+from collections.abc import Iterator
+
+from thermo_engine import Engine, Piece, Result, Stream
+from thermo_engine.api.job import Job, Variant, make_jobs
+from thermo_engine.server.bodies import Body
+from thermo_engine.server.choices import Choice, Json, Part, Scored, winner
+from thermo_engine.server.metrics import Metrics
+from thermo_engine.server.policy import Policy
+from thermo_engine.server.refusals import Refusal
+
+_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.
+
+
+class Completion:
+    def __init__(self, engine: Engine, policy: Policy, metrics: Metrics, body: Body) -> None:
+        self.body = body
+        self._engine, self._policy, self._metrics = engine, policy, metrics
+        self._tokenizer = engine._checkpoint.tokenizer
+        self._began = time.monotonic()
+        self._cancelled = False
+        self._stream: Stream | None = None
+        self._jobs: list[Job] = []
+        self._prompt_scores: dict[tuple[str, bytes], list[Scored]] = {}
+        self._generated = 0
+
+    def prepare(self) -> None:
+        """Raises whatever is the client's fault, so that it is known before a status is sent."""
+        prompts, asked, limit = self.body.prompts(), self.body.options(), self._policy.max_traces
+        if not self.body.chat:
+            asked.setdefault("max_tokens", self._policy.defaults.get("max_tokens") or _COMPLETION_TOKENS)
+        options = self._policy.options(asked)
+        if (traces := len(prompts) * options.traces) > limit:
+            message = f"the prompts, tau and n ask for {traces:,} traces; this server's limit is {limit:,} a request"
+            raise Refusal(400, message, param="n", code="too_many_traces")
+        if options.rule and self.body.max_tokens == 0:
+            raise Refusal(400, "a vote needs max_tokens of at least 1", param="vote")
+        self._jobs = make_jobs(self._engine._checkpoint, {str(i): p for i, p in enumerate(prompts)}, options)
+        self._stream = self._engine._run(self._jobs)
+
+    def cancel(self) -> None:
+        """From any thread."""
+        self._cancelled = True
+        if self._stream:
+            self._stream.cancel()
+
+    def objects(self) -> Iterator[Json]:
+        """A stream's chunks, or the one whole reply."""
+        body, options = self.body, self._jobs[0].options
+        kind = "text_completion" if not body.chat else "chat.completion.chunk" if body.stream else "chat.completion"
+        id = ("chatcmpl-" if body.chat else "cmpl-") + uuid.uuid4().hex
+        head = {"id": id, "object": kind, "created": int(time.time()), "model": self._policy.model_name}
+        settings = {name: self._engine._settings[name] for name in ("backend", "dtype")}
+        once: Json = {"settings": settings | {"seed": options.seed, "tau_from": options.tau_from}}
+        self._metrics.prompt_tokens.inc(self._usage()["prompt_tokens"])
+        if not body.stream:
+            yield head | once | {"choices": list(self._choices()), "usage": self._usage()}
+            return
+        with_usage = body.stream_options.include_usage
+        for choice in self._choices():
+            yield head | once | {"choices": [choice]} | ({"usage": None} if with_usage else {})
+            once = {}
+        if with_usage:
+            yield head | {"choices": [], "usage": self._usage()}
+
+    def _choices(self) -> Iterator[Json]:
+        options = self._jobs[0].options
+        if self.body.max_tokens == 0:
+            for job in self._jobs:
+                yield from (self._choice(job, i).write(Part(finish_reason="length")) for i in range(options.traces))
+            return
+        live = self.body.stream and not options.rule  # A vote has no text to show until it is over.
+        begun: dict[tuple[str, int], Choice] = {}
+        for event in self._events():
+            job = self._jobs[int(event.id)]
+            if isinstance(event, Piece):
+                if live:
+                    key = event.id, event.index
+                    choice = begun.get(key) or begun.setdefault(key, self._choice(job, event.index))
+                    yield choice.write(Part.of_piece(event))
+            elif not live:
+                for index in [winner(event, options.rule)] if options.rule else range(options.traces):
+                    yield self._choice(job, index).write(Part.of_trace(event.traces[index], event.vote))
+
+    def _events(self) -> Iterator[Piece | Result]:
+        assert self._stream
+        if self._cancelled:  # Before there was a stream to cancel.
+            return
+        with self._stream:
+            for event in self._stream:
+                if isinstance(event, Piece) and event.token_id is not None:
+                    if not self._generated:
+                        self._metrics.first_token_seconds.observe(time.monotonic() - self._began)
+                    self._generated += 1
+                    self._metrics.generated_tokens.inc()
+                yield event
+
+    def _choice(self, job: Job, trace: int) -> Choice:
+        options, echo = job.options, Part()
+        variant = job.variants[trace // options.n]
+        if self.body.echo:
+            echo.text = job.prompt if isinstance(job.prompt, str) else self._tokenizer.decode(job.tokens)
+            echo.scores = self._score_prompt(job, variant) if options.logprobs and not self._cancelled else []
+        index = int(job.id) if options.rule else int(job.id) * options.traces + trace
+        return Choice(self.body, self._tokenizer, job, index, variant.mean, echo)
+
+    def _score_prompt(self, job: Job, variant: Variant) -> list[Scored]:
+        # Unless τ starts within the prompt, every variant scores it alike.
+        key = job.id, variant.tau.key if job.options.tau_from == "prompt" else b""
+        if key not in self._prompt_scores:
+            tau = variant.given_map or variant.mean
+            scores = self._engine._score(job.tokens, tau, job.start, job.options.top_logprobs)
+            rest = [Scored(token, *score) for token, score in zip(job.tokens[1:], scores, strict=True)]
+            self._prompt_scores[key] = [Scored(job.tokens[0], None, []), *rest]
+        return self._prompt_scores[key]
+
+    def _usage(self) -> Json:
+        prompt = sum(len(job.tokens) for job in self._jobs)
+        return {"prompt_tokens": prompt, "completion_tokens": self._generated, "total_tokens": prompt + self._generated}

@@ -1,0 +1,37 @@
+"""Errors in OpenAI's shape."""
+
+import logging
+import re
+from collections.abc import Collection
+from typing import Any
+
+from thermo_engine.errors import InputError, ThermoError
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_FLAG = re.compile(r"(?<![\w-])--?([a-z][a-z-]*)")
+
+
+class Refusal(ThermoError):
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+        self.headers = _HEADERS.get(status, {})
+
+    def to_dict(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def as_refusal(error: Exception, fields: Collection[str]) -> Refusal:
+    """The engine's messages name flags. A client knows them as `fields`."""
+    if isinstance(error, Refusal):
+        return error
+    if not isinstance(error, InputError):
+        logging.getLogger("uvicorn.error").error("a request failed", exc_info=error)
+        return Refusal(500, "the engine failed; the server's log has the cause")
+    message = str(error)
+    named = {flag[0]: name for flag in _FLAG.finditer(message) if (name := flag[1].replace("-", "_")) in fields}
+    return Refusal(
+        400, _FLAG.sub(lambda flag: named.get(flag[0], flag[0]), message), param=next(iter(named.values()), None)
+    )

@@ -1,0 +1,98 @@
+"""Carries a `Completion` from a thread of its own to the client, and cancels it when the client leaves."""
+
+import asyncio
+import contextlib
+import json
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import Response
+from fastapi.responses import JSONResponse
+from starlette.types import Receive, Scope, Send
+
+from thermo_engine.server.completion import Completion
+from thermo_engine.server.refusals import Refusal, as_refusal
+
+CLIENT_LEFT = 499  # nginx's status for it. It is counted, never sent.
+KEEP_ALIVE_SECONDS = 10  # A vote is silent for long enough that clients and proxies would hang up.
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_COMMENT = b": working\n\n"
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def refuse(refusal: Refusal) -> Response:
+    return JSONResponse(refusal.to_dict(), refusal.status, refusal.headers)
+
+
+class Relay(Response):
+    """Starlette's own responses notice a disconnect only while they stream, and would hop threads for each chunk."""
+
+    def __init__(self, completion: Completion, on_end: Callable[[int], None]) -> None:
+        super().__init__()
+        self._completion, self._on_end = completion, on_end
+        self._mail: asyncio.Queue[bytes | Response | None] = asyncio.Queue()  # Events or a whole reply, then None.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        loop = asyncio.get_running_loop()
+
+        def post(letter: bytes | Response | None) -> None:
+            with contextlib.suppress(RuntimeError):  # After a forced exit, the loop is closed.
+                loop.call_soon_threadsafe(self._mail.put_nowait, letter)
+
+        watcher = asyncio.create_task(self._watch(receive))
+        try:
+            threading.Thread(target=self._work, args=(post,), name="request", daemon=True).start()
+            first = await self._mail.get()
+            if isinstance(first, Response):
+                await first(scope, receive, send)
+            else:
+                await self._send_events(send)
+        finally:
+            watcher.cancel()
+            self._completion.cancel()
+            self._on_end(self.status_code)
+
+    async def _watch(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self.status_code = CLIENT_LEFT
+        self._completion.cancel()
+
+    async def _send_events(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        more = True
+        while more:
+            try:
+                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                    letters = [await self._mail.get()]
+            except TimeoutError:
+                letters = [_COMMENT]
+            letters += [self._mail.get_nowait() for _ in range(self._mail.qsize())]
+            more = letters[-1] is not None
+            events = b"".join(letter for letter in letters if isinstance(letter, bytes))
+            await send({"type": "http.response.body", "body": events, "more_body": more})
+
+    def _work(self, post: Callable[[bytes | Response | None], None]) -> None:
+        completion, streaming = self._completion, False
+        try:
+            completion.prepare()
+            if streaming := completion.body.stream:
+                post(b"")  # The status can go out.
+                for chunk in completion.objects():
+                    post(_event(chunk))
+                post(b"data: [DONE]\n\n")
+            else:
+                (reply,) = completion.objects()
+                post(Response(_encode(reply), media_type="application/json"))
+        except Exception as error:
+            refusal = as_refusal(error, type(completion.body).model_fields)
+            self.status_code = refusal.status
+            post(_event(refusal.to_dict()) if streaming else refuse(refusal))
+        finally:
+            post(None)
+
+
+def _event(data: dict[str, Any]) -> bytes:
+    return f"data: {_encode(data)}\n\n".encode()
