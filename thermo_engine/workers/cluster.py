@@ -1,0 +1,78 @@
+"""Joins a Ray cluster, or starts a private one on this machine, and finds what each worker can be given."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from unittest import mock
+
+import ray
+
+from thermo_engine.errors import InputError, ThermoError
+from thermo_engine.kernels.machine import usable_cores
+from thermo_engine.workers.recipe import Place, Recipe
+
+_OBJECT_STORE_BYTES = 512 << 20  # It holds only results on their way. Ray's default is 30% of the memory.
+_PRIVATE = {
+    # Despite its name, this keeps Ray on loopback on Linux too, and stops it from probing for the machine's address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+@contextlib.contextmanager
+def connected(address: str | None, workers: int, recipe: Recipe) -> Iterator[Place]:
+    """A program that has already called `ray.init` keeps its own connection."""
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            if address is None:
+                start_privately(workers * (recipe.threads or max(usable_cores() // workers, 1)))
+            else:
+                _join(address)
+        yield place_workers([node["Resources"] for node in ray.nodes() if node["Alive"]], workers, recipe)
+
+
+def place_workers(nodes: list[dict[str, float]], workers: int, recipe: Recipe) -> Place:
+    """Refuses what the nodes cannot hold, for which Ray would wait without end."""
+    cores = [int(node.get("CPU", 0)) for node in nodes]
+    gpus = [int(node.get("GPU", 0)) for node in nodes]
+    if recipe.device == "cuda" or (recipe.device == "auto" and any(gpus)):
+        each = recipe.threads or 1
+        if (room := sum(min(gpu, core // each) for gpu, core in zip(gpus, cores, strict=True))) < workers:
+            raise InputError(
+                f"--workers {workers} needs a GPU for each, and Ray has room for {room}; lower it, or use --device cpu"
+            )
+        return Place(gpu=True, cores=each, share=1)
+    for each in [recipe.threads] if recipe.threads else range(max(cores), 0, -1):
+        if sum(core // each for core in cores) >= workers:
+            return Place(gpu=False, cores=each, share=1 / min(workers, max(cores) // each))
+    raise InputError(
+        f"--workers {workers} needs {recipe.threads or 1} CPUs for each, and Ray has {sum(cores)} in all; "
+        "lower --workers or --threads"
+    )
+
+
+def start_privately(cores: int) -> None:
+    # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, which then asks the
+    # clouds' metadata services where it is. There is no setting for that, and nothing here needs the process.
+    with (
+        mock.patch("ray._private.node.Node.start_api_server"),
+        mock.patch.dict(os.environ, _PRIVATE),  # For the processes that it starts.
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # For this one, which has read it already.
+    ):
+        ray.init(
+            "local",
+            num_cpus=cores,
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
+
+
+def _join(address: str) -> None:
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise ThermoError(f"cannot join Ray at {address} ({error}); check it with `ray status`") from error

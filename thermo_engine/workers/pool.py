@@ -1,0 +1,121 @@
+"""Several workers behind the part of `Engine` that commands use. Ray places, feeds, restarts and retries them."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Self
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util import ActorPool
+
+from thermo_engine.api.job import Job
+from thermo_engine.api.results import Piece, Result
+from thermo_engine.engine.pages import PagePool
+from thermo_engine.errors import ThermoError
+from thermo_engine.workers.recipe import Place, Recipe
+from thermo_engine.workers.worker import Profile, Worker
+
+RESTARTS = 5  # Of each worker. A prompt that kills every worker that it reaches must end the run at last.
+_MOST_PROMPTS = 64  # At once on one worker.
+_POLL_SECONDS = 0.2
+
+
+class WorkerPool:
+    def __init__(self, count: int, recipe: Recipe, place: Place) -> None:
+        actor: Any = ray.remote(Worker).options(
+            num_cpus=place.cores,
+            num_gpus=int(place.gpu),
+            max_concurrency=_MOST_PROMPTS,
+            max_restarts=RESTARTS,
+            max_task_retries=-1,
+        )
+        self._actors = [actor.remote(recipe, place) for _ in range(count)]
+        with _explained():
+            profiles: list[Profile] = ray.get([worker.profile.remote() for worker in self._actors])
+        self._least = least = min(profiles, key=lambda profile: profile.pages)
+        self._settings, self._page_bytes = least.settings, least.page_bytes
+        self._pool = PagePool(least.pages, least.page_size)
+        for profile in profiles:
+            _check_alike(least.settings, profile.settings)
+
+    def close(self) -> None:
+        for worker in self._actors:
+            ray.kill(worker)
+
+    def _run(self, jobs: list[Job]) -> "PoolStream":
+        # A worker holds enough prompts to fill its batch, and one more for when they thin out.
+        traces = max(sum(len(variant.samples) for variant in job.variants) for job in jobs)
+        each = min(-(-self._least.most_traces // traces) + 1, _MOST_PROMPTS)
+        return PoolStream(self._actors * each, jobs, self._least)
+
+
+class PoolStream:
+    """Like `Stream`, but a prompt's pieces all come when it has ended, and only the last of a trace has text.
+
+    Only this process sees results, each once, so a prompt that Ray retries is neither lost nor doubled.
+    """
+
+    def __init__(self, seats: list[Any], jobs: list[Job], promised: Profile) -> None:
+        self._seats, self._jobs, self._promised = seats, jobs, promised
+        self._cancelled = False
+
+    def cancel(self) -> None:
+        """The iteration goes on to the results that have arrived. Safe in a signal handler."""
+        self._cancelled = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Iterator[Piece | Result]:
+        pool, unreported = ActorPool(self._seats), {job.id: job for job in self._jobs}
+        arrived: dict[str, Result] = {}
+        for job in self._jobs:
+            pool.submit(lambda worker, job: worker.run.remote(job), job)
+        while unreported and not self._cancelled:
+            try:
+                with _explained():
+                    result: Result = pool.get_next_unordered(_POLL_SECONDS)
+            except TimeoutError:
+                continue
+            self._check(result, unreported[result.id])
+            yield from _pieces(result)
+            arrived[result.id] = result
+            while (first := next(iter(unreported), None)) in arrived:
+                del unreported[first]
+                yield arrived.pop(first)
+        yield from (arrived[id] for id in unreported if id in arrived)
+
+    def _check(self, result: Result, job: Job) -> None:
+        """A worker that was restarted may have landed on another kind of machine."""
+        _check_alike(self._promised.settings, result.settings)
+        room = self._promised.pages * self._promised.page_size - len(job.tokens)
+        if result.settings["max_tokens"] < min(job.max_tokens, room):
+            raise ThermoError("a worker restarted with a KV cache too small for its traces; give --kv-cache")
+
+
+def _pieces(result: Result) -> Iterator[Piece]:
+    for index, trace in enumerate(result.traces):
+        *earlier, last = trace.token_ids or [None]
+        yield from (Piece(id=result.id, index=index, text="", token_id=token, trace=None) for token in earlier)
+        yield Piece(id=result.id, index=index, text=trace.text, token_id=last, trace=trace)
+
+
+def _check_alike(one: dict[str, Any], other: dict[str, Any]) -> None:
+    for name in ("backend", "dtype"):
+        if one[name] != other[name]:
+            raise ThermoError(f"the workers differ: one has {one[name]} and another {other[name]}; give --{name}")
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except RayTaskError as error:
+        if isinstance(error.cause, ThermoError):
+            raise error.cause from None
+        raise
+    except RayError as error:
+        raise ThermoError(f"Ray could not keep a worker running: {' '.join(str(error).split())[:600]}") from error
