@@ -27,7 +27,7 @@ ParallelCompile().install()
 setup(
     packages=[*find_packages(include=["thermo_engine*"]), "thermo_engine.models"],
     package_dir={"thermo_engine.models": "models"},
-    package_data={"": ["py.typed", "*.pyi", "*.toml"]},
+    package_data={"": ["py.typed", "*.pyi", "*.toml", "*.html", "*.js"]},
     ext_modules=[
         Pybind11Extension(
             "thermo_engine.kernels._cpu",

@@ -6,20 +6,18 @@ transformers runs τ = 1 as one batch, which is its best case: it prefills once,
 
 import argparse
 import json
-import platform
 import random
 import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from thermo_engine import Engine
-from thermo_engine.kernels.machine import usable_cores
+from thermo_engine.kernels.machine import cpu_name, usable_cores
 
 TAUS, SAMPLES = 11, 10
 WARM_UP_TOKENS = 8
@@ -43,12 +41,6 @@ def run_transformers(model: Any, prompt: list[int], new_tokens: int) -> int:
         ids, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=new_tokens, **options
     )
     return int(out.numel() - ids.numel())
-
-
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
 
 
 def main() -> None:

@@ -1,8 +1,13 @@
+import os
 from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -20,8 +25,6 @@ def shared():
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a shrunken random checkpoint, made once for each family and dtype."""
-    import torch
-
     from tests.tiny import make_checkpoint
 
     return cache(

@@ -14,7 +14,10 @@ LAYERS = [
     {"kernels", "voting"},
     {"engine"},
     {"api"},
+    {"workers"},
+    {"evaluation"},
     {"__init__"},
+    {"server"},
     {"cli"},
     {"__main__"},
 ]

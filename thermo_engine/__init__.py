@@ -12,18 +12,22 @@ if TYPE_CHECKING:
     from thermo_engine.api.engine import Engine
     from thermo_engine.api.results import Piece, Result, Trace
     from thermo_engine.api.stream import Stream
+    from thermo_engine.evaluation.evaluate import evaluate
+    from thermo_engine.evaluation.report import Report
     from thermo_engine.voting import Vote
 
-__all__ = ["Engine", "InputError", "Piece", "Result", "Stream", "ThermoError", "Trace", "Vote"]
+__all__ = ["Engine", "InputError", "Piece", "Report", "Result", "Stream", "ThermoError", "Trace", "Vote", "evaluate"]
 
 # Loaded on first use, so that the commands that need no model start without torch.
 _HOMES = {
     "Engine": "api.engine",
     "Piece": "api.results",
+    "Report": "evaluation.report",
     "Result": "api.results",
     "Stream": "api.stream",
     "Trace": "api.results",
     "Vote": "voting",
+    "evaluate": "evaluation.evaluate",
 }
 
 

@@ -50,6 +50,23 @@ def test_under_preemption(cold, sweep):
     assert engine._loop.scheduler.preemptions >= 3
 
 
+def test_when_steps_overlap_as_they_do_on_a_gpu(cold, sweep, monkeypatch):
+    options, traces = sweep
+    monkeypatch.setattr("thermo_engine.kernels.cpu.CpuBackend.overlaps", True)
+    assert cold(kv_cache=60 * PAGE_BYTES).generate(PROMPT, n=10, **options).traces == traces
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"stop": "e"}, {"repetition_penalty": 2}, {"top_logprobs": 2}]
+    + [{"thinking_budget": budget, "prefix": "<think>"} for budget in (0, 1, 2, 9)],
+    ids=str,
+)
+def test_rules_that_read_the_last_token_hold_when_steps_overlap(engine, cold, monkeypatch, options):
+    monkeypatch.setattr("thermo_engine.kernels.cpu.CpuBackend.overlaps", True)
+    assert cold().generate(PROMPT, **options, **OPTIONS).traces == engine.generate(PROMPT, **options, **OPTIONS).traces
+
+
 def test_with_a_warm_cache_and_other_prompts_in_the_batch(engine, sweep):
     options, traces = sweep
     _, result, _ = engine.generate_many([PROMPT[:40], PROMPT, PROMPT[::-1]], n=10, **options)

@@ -61,6 +61,18 @@ def test_a_sweep_of_maps_gives_each_its_own_greedy_tokens(pair, tau_from, start)
         assert distance(torch.tensor(trace.logprobs), logprobs[range(12), trace.token_ids]) < 1e-3
 
 
+def test_top_logprobs_and_scores_match(pair):
+    engine, model = pair
+    (trace,) = engine.generate(PROMPT, tau=1, top_logprobs=3, **GREEDY).traces
+    tokens = PROMPT + trace.token_ids
+    logprobs = oracle.logits(model, tokens)[:-1].log_softmax(-1)
+    expected = torch.stack(logprobs.topk(3)[::-1], -1)
+    own, tops = zip(*engine._score(tokens, top=3), strict=True)
+    assert distance(torch.tensor(trace.top_logprobs), expected[36:]) < 1e-3
+    assert distance(torch.tensor(tops), expected) < 1e-3
+    assert distance(torch.tensor(own), logprobs[range(48), tokens[1:]]) < 1e-3
+
+
 def test_entropies_match_the_eager_weights(pair):
     engine, model = pair
     (trace,) = engine.generate(PROMPT, tau=0.8, max_tokens=9, ignore_eos=True, entropy=True, seed=0).traces

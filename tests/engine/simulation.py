@@ -1,11 +1,13 @@
 """The real scheduler and planner, with a model whose "keys" are hashes of all that they depend on."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
 from thermo_engine.engine.pages import PagePool
-from thermo_engine.engine.planner import plan_step
-from thermo_engine.engine.request import LiveTrace, Request
+from thermo_engine.engine.request import Drawn, LiveTrace, Request
 from thermo_engine.engine.scheduler import Scheduler
+from thermo_engine.engine.stepper import Stepper
 from thermo_engine.engine.tau import TauMap
 
 END = 0
@@ -29,16 +31,18 @@ def alone(trace):
 
 
 class Simulation:
-    def __init__(self, pages, page_size=4, step_tokens=16, most_traces=256, most_idle=None):
+    def __init__(self, pages, page_size=4, step_tokens=16, most_traces=256, most_idle=None, overlap=False):
         self.pool = PagePool(pages, page_size, most_idle)
         self.scheduler = Scheduler(self.pool, step_tokens, most_traces)
         self.memory = np.zeros((pages, page_size), np.int64)
-        self.traces, self.rows, self.peak = [], 0, 0
+        self.stepper = Stepper(self.scheduler, self.launch, lambda *_: None, overlap)
+        self.traces, self.rows, self.peak, self.launched_ahead = [], 0, 0, 0
 
-    def submit(self, prompt, taus, n, max_tokens, start=None, stop_ids=(END,)):
+    def submit(self, prompt, taus, n, max_tokens, start=None, stop_ids=(END,), caller=None):
         request = Request(
             list(prompt), len(prompt) - 1 if start is None else start, max_tokens, stop_ids=frozenset(stop_ids)
         )
+        request.caller = caller
         maps = [TauMap.filled(tau, 1, 1) for tau in taus for _ in range(n)]
         traces = [LiveTrace(request, tau, 1.0, stream) for stream, tau in enumerate(maps, len(self.traces) + 1)]
         self.scheduler.add(traces)
@@ -47,27 +51,29 @@ class Simulation:
 
     @property
     def busy(self):
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return any(not trace.finish_reason for trace in self.traces)
 
-    def step(self):
-        batch = self.scheduler.schedule()
-        assert batch.chunks, "a step must make progress"
-        planned = plan_step(batch)
-        plan, pasts = planned.plan, []
+    def launch(self, plan):
+        pasts = []
         for source, target in plan.copies:
             self.memory[target] = self.memory[source]
-        for row, (token, position, sequence) in enumerate(
-            zip(plan.tokens, plan.positions, plan.sequences, strict=True)
-        ):
+        tokens = [token if token >= 0 else self.drawn[~token].token for token in plan.tokens.tolist()]
+        for row, (token, position, sequence) in enumerate(zip(tokens, plan.positions, plan.sequences, strict=True)):
             past = tuple(self.memory[plan.tables[sequence]].flatten()[:position].tolist())
             page, slot = plan.tables[sequence, position // self.pool.page_size], position % self.pool.page_size
             assert self.pool.holders(page) == 1, "a shared page must be copied before it is written"
-            self.memory[page, slot] = key = hash((past, int(token), float(plan.tau[0, row, 0])))
+            self.memory[page, slot] = key = hash((past, token, float(plan.tau[0, row, 0])))
             pasts.append((*past, key))
-        for trace, (output, stream, *_) in zip(planned.sampling, plan.draws.integers.tolist(), strict=True):
-            trace.append(next_token(pasts[plan.outputs[output]], stream))
-        self.rows, self.peak = self.rows + len(plan.tokens), max(self.peak, self.pool.in_use)
-        self.scheduler.advance(batch)
+        draws = plan.draws.integers.tolist()
+        self.drawn = drawn = [Drawn(next_token(pasts[plan.outputs[row]], stream)) for row, stream, *_ in draws]
+        self.rows, self.peak = self.rows + len(tokens), max(self.peak, self.pool.in_use)
+        self.launched_ahead += min(plan.tokens) < 0
+        return SimpleNamespace(drawn=lambda: drawn)
+
+    def step(self):
+        before = self.rows, sum(len(trace.tokens) for trace in self.traces)
+        self.stepper.step()
+        assert (self.rows, sum(len(trace.tokens) for trace in self.traces)) != before, "a step must make progress"
 
     def finish(self):
         while self.busy:

@@ -1,5 +1,6 @@
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -12,10 +13,16 @@ SWEEP = [0.9 + 0.02 * i for i in range(11)]
 class Traffic(RuleBasedStateMachine):
     """Random submits and cancels on a small cache. Every trace must get the tokens that it would get alone."""
 
-    @initialize(pages=st.integers(9, 40), budget=st.integers(1, 20), most=st.integers(1, 12), idle=st.integers(0, 30))
-    def start(self, pages, budget, most, idle):
+    @initialize(
+        pages=st.integers(9, 40),
+        budget=st.integers(1, 20),
+        most=st.integers(1, 12),
+        idle=st.integers(0, 30),
+        overlap=st.booleans(),
+    )
+    def start(self, pages, budget, most, idle, overlap):
         self.most = most
-        self.engine = Simulation(pages, step_tokens=budget, most_traces=most, most_idle=idle)
+        self.engine = Simulation(pages, step_tokens=budget, most_traces=most, most_idle=idle, overlap=overlap)
 
     @rule(
         shared=st.integers(0, 13),
@@ -24,9 +31,10 @@ class Traffic(RuleBasedStateMachine):
         n=st.integers(1, 4),
         max_tokens=st.integers(1, 19),
         start=st.none() | st.integers(0, 24),
+        caller=st.integers(0, 2),
     )
-    def submit(self, shared, own, taus, n, max_tokens, start):
-        self.engine.submit([7] * shared + own, taus, n, max_tokens, start)
+    def submit(self, shared, own, taus, n, max_tokens, start, caller):
+        self.engine.submit([7] * shared + own, taus, n, max_tokens, start, caller=caller)
 
     @precondition(lambda self: self.engine.busy)
     @rule(steps=st.integers(1, 12))
@@ -61,7 +69,7 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=150, stateful_step_count=25)
+TestTraffic.settings = settings(max_examples=300, stateful_step_count=25)
 
 
 def test_a_sweep_computes_and_stores_its_prompt_once():
@@ -101,12 +109,26 @@ def test_traces_of_known_length_are_admitted_so_that_none_is_preempted():
     assert engine.peak >= 50
 
 
-def test_traces_that_outgrow_the_estimate_are_preempted_and_resume():
-    engine = Simulation(30)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_traces_that_outgrow_the_estimate_are_preempted_and_resume(overlap):
+    engine = Simulation(30, overlap=overlap)
     engine.submit(range(1, 10), SWEEP, 2, max_tokens=60, stop_ids=(99,))
     engine.finish()
     assert engine.scheduler.preemptions > 0
+    assert (engine.launched_ahead > 100) == overlap
     assert all(trace.tokens == alone(trace) for trace in engine.traces)
+
+
+@pytest.mark.parametrize("limit", [{"pages": 10_000, "most_traces": 20}, {"pages": 300}], ids=["places", "pages"])
+def test_a_large_sweep_does_not_starve_a_small_request(limit):
+    engine = Simulation(**limit)
+    engine.submit(range(1, 10), SWEEP, 10, max_tokens=60, stop_ids=(), caller="large")
+    for _ in range(20):
+        engine.step()
+    engine.submit([3, 4], [1.0], 4, max_tokens=20, stop_ids=(), caller="small")
+    for _ in range(21):
+        engine.step()
+    assert [bool(trace.finish_reason) for trace in engine.traces] == [False] * 110 + [True] * 4
 
 
 def test_memory_follows_the_pages_in_use_over_many_prompts():

@@ -1,5 +1,7 @@
 """Inputs for the kernels, and float64 answers that owe nothing to the code under test."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 
@@ -13,6 +15,13 @@ def make_draws(count=1, *, rows=0, streams=None, position=0, top_k=0, forced=-1,
     settings = {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0, "penalty": 1.0} | reals
     columns = [np.broadcast_to(value, len(integers)) for value in settings.values()]
     return Draws(integers.astype(np.int64), np.stack(columns, 1).astype(np.float32), np.array(seen, np.int32), measure)
+
+
+def assert_accurate(found, expected, atol, plain=None):
+    """A 16-bit result may be twice as far from the truth as `plain`: by default, the truth rounded."""
+    if found.dtype != torch.float32:
+        atol += 2 * float(((expected.to(found.dtype) if plain is None else plain).double() - expected).abs().max())
+    torch.testing.assert_close(found.cpu().double(), expected, atol=atol, rtol=1e-5)
 
 
 def no_rotation(head_dim):
@@ -55,7 +64,8 @@ class Paged:
         tau = self._gather(self.tau, rows)[None].numpy()
         empty = np.zeros(0, np.int32)
         plan = Plan(np.zeros_like(positions), positions, sequences, self.tables, tau, [], empty, make_draws(0), False)
-        return self.backend.prepare(plan, rope or no_rotation(self.head_dim))
+        shape = {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.head_dim}
+        return self.backend.prepare(plan, SimpleNamespace(**shape, rope=rope or no_rotation(self.head_dim)))
 
     def store(self, rows, norm=None, rope=None):
         qkv = torch.cat([self._gather(self.q, rows), self._gather(self.kv, rows)], 1).flatten(1)
@@ -64,19 +74,24 @@ class Paged:
     def attend(self, rows, entropy=None, q=None):
         step = self.step(rows)
         q = self.store(rows) if q is None else q
-        return self.backend.attend(q, step.tau[0], step, self.cache, entropy).float().cpu()
+        return self.backend.attend(q, step.tau[0], step, self.cache, entropy).cpu()
 
-    def scores(self, sequence, position):
-        keys = self.kv[sequence][: position + 1, : self.kv_heads].double()
-        q, tau = self.q[sequence][position].double(), self.tau[sequence][position].double()
+    def scores(self, sequence, position, dtype=torch.float64):
+        keys = self.kv[sequence][: position + 1, : self.kv_heads].to(dtype)
+        q, tau = self.q[sequence][position].to(dtype), self.tau[sequence][position].double()
         group = self.heads // self.kv_heads
         return torch.stack([keys[:, h // group] @ q[h] / (tau[h] * self.head_dim**0.5) for h in range(self.heads)])
 
-    def expected(self, rows):
+    def check(self, rows, found=None):
+        found = self.attend(rows) if found is None else found
+        plain = None if found.dtype == torch.float32 else self.expected(rows, found.dtype)
+        assert_accurate(found, self.expected(rows), 2e-5, plain)
+
+    def expected(self, rows, dtype=torch.float64):
         group, out = self.heads // self.kv_heads, []
         for sequence, position in rows:
-            values = self.kv[sequence][: position + 1, self.kv_heads :].double()
-            weights = self.scores(sequence, position).softmax(-1)
+            values = self.kv[sequence][: position + 1, self.kv_heads :].to(dtype)
+            weights = self.scores(sequence, position, dtype).softmax(-1).to(dtype)
             out.append(torch.cat([weights[h] @ values[:, h // group] for h in range(self.heads)]))
         return torch.stack(out)
 

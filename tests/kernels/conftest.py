@@ -1,31 +1,32 @@
 """The back ends that the one table of kernel tests runs on."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 
-from thermo_engine.kernels import _cpu
-from thermo_engine.kernels.choice import choose_backend
+from thermo_engine.kernels.choice import choose_backend, cpu_backends
 
-CPU_BACKENDS = [f"cpu:{name}" for name in _cpu.instruction_sets()]
-
-
-@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
-def dtype(request):
-    return request.param
-
-
-@pytest.fixture(params=["reference", *CPU_BACKENDS])
-def backend_name(request):
-    return request.param
+GPU = torch.cuda.is_available()
+BACKENDS = [(name, dtype) for name in ("reference", *cpu_backends()) for dtype in ("float32", "bfloat16")]
+if find_spec("triton"):  # Its interpreter has no bfloat16.
+    BACKENDS += [("triton", "float32"), ("triton", "bfloat16" if GPU else "float16")]
+if GPU and find_spec("flash_attn"):
+    BACKENDS.append(("flash", "bfloat16"))
 
 
-@pytest.fixture
-def backend(backend_name, dtype):
+def open_backend(name, dtype):
     torch.manual_seed(0)
-    return choose_backend(backend_name, "cpu", None)(dtype)
+    backend = choose_backend(name, "cpu" if name == "reference" else "auto").make(getattr(torch, dtype))
+    with backend.active():
+        yield backend
 
 
-@pytest.fixture
-def sampler(backend_name):
-    torch.manual_seed(0)
-    return choose_backend(backend_name, "cpu", None)(torch.float32)
+@pytest.fixture(params=BACKENDS, ids="-".join)
+def backend(request):
+    yield from open_backend(*request.param)
+
+
+@pytest.fixture(params=[name for name, dtype in BACKENDS if dtype == "float32"])
+def sampler(request):
+    yield from open_backend(request.param, "float32")

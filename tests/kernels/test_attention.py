@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.kernels.cases import Paged
+from tests.kernels.cases import Paged, assert_accurate
 from thermo_engine.checkpoint import Rope
 from thermo_engine.kernels.interface import QKNorm
 
@@ -23,8 +23,14 @@ def test_attention_with_a_tau_for_each_row_and_head(backend, shape, layout):
     lengths, prefix, last = LAYOUTS[layout]
     case = Paged(backend, shape, lengths, prefix)
     case.store(case.rows())
-    rows = case.rows(last)
-    torch.testing.assert_close(case.attend(rows).double(), case.expected(rows), atol=2e-5, rtol=1e-5)
+    case.check(case.rows(last))
+
+
+@pytest.mark.parametrize("group", range(1, 9))
+def test_every_group_size_over_a_long_shared_prefix(backend, group):
+    case = Paged(backend, (group, 1, 64), [1030, 1025, 1024, *[520] * (16 // group)], 515)
+    case.store(case.rows())
+    case.check(case.rows([9, 1, 2, *[1] * (16 // group)]))
 
 
 @pytest.mark.parametrize("tau", [1e-4, 1e4])
@@ -32,16 +38,16 @@ def test_attention_at_the_ends_of_taus_range(backend, tau):
     case = Paged(backend, (4, 2, 64), [150])
     case.tau[0].fill_(tau)
     case.store(case.rows())
-    torch.testing.assert_close(case.attend(case.rows(3)).double(), case.expected(case.rows(3)), atol=2e-5, rtol=1e-5)
+    case.check(case.rows(3))
 
 
 def test_attention_entropy_is_over_the_32_largest_weights(backend):
     case = Paged(backend, (6, 2, 64), [1, 20, 32, 33, 200])
     case.store(case.rows())
     rows = case.rows(2)
-    entropy = torch.full((len(rows), 6), torch.nan)
+    entropy = torch.full((len(rows), 6), torch.nan, device=backend.device)
     assert torch.equal(case.attend(rows, entropy), case.attend(rows))
-    for measured, row in zip(entropy, rows, strict=True):
+    for measured, row in zip(entropy.cpu(), rows, strict=True):
         weights = case.scores(*row).softmax(-1).sort(descending=True).values[:, :32]
         weights /= weights.sum(-1, keepdim=True)
         torch.testing.assert_close(measured.double(), -(weights * weights.log()).sum(-1), atol=1e-4, rtol=0)
@@ -67,10 +73,14 @@ def test_rope_and_qk_norm(backend, shape, order):
 
     q = case.store(case.rows(), norm, Rope(tuple(frequencies.tolist()), 1.1))
     case.q[0] = expected(case.q[0], weights[0])
-    torch.testing.assert_close(q.double(), case.q[0], atol=5e-5, rtol=1e-5)
+    assert_accurate(q, case.q[0], 5e-5)
     # Keys can be seen only through attention. A rare one rounds the other way in 16 bits.
     case.kv[0][:, :kv_heads] = expected(case.kv[0][:, :kv_heads], weights[1]).to(backend.cache_dtype).float()
-    error = (case.attend(case.rows(), q=q) - case.expected(case.rows())).abs()
+    found = case.attend(case.rows(), q=q)
+    if found.dtype != torch.float32:
+        case.check(case.rows(), found)
+        return
+    error = (found - case.expected(case.rows())).abs()
     assert error.max() < (1e-4 if backend.dtype == torch.float32 else 3e-3)
     assert error.median() < 1e-5
 
@@ -80,7 +90,8 @@ def test_values_are_rounded_as_torch_rounds_them(backend):
     for index, kv in enumerate(case.kv):
         kv[0, 1] = torch.randn(64) * 10.0 ** (4 - 1.7 * index)  # From near the largest float16 to subnormal ones.
     case.kv[0][0, 1, :3] = torch.tensor([2049.0, 2051.0, -65519.0])
-    assert torch.equal(case.attend(case.rows()), torch.stack(case.kv)[:, 0, 1].to(backend.cache_dtype).float())
+    found = case.attend(case.rows())
+    assert torch.equal(found, torch.stack(case.kv)[:, 0, 1].to(backend.cache_dtype).to(found.dtype))
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

@@ -8,10 +8,12 @@ from tests.kernels.cases import Paged, make_draws
 from thermo_engine.kernels import _cpu
 from thermo_engine.kernels.cpu import CpuBackend
 
+every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 every_set = pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
 
 
 @every_set
+@every_dtype
 def test_a_rows_product_has_the_same_bits_in_any_batch(instruction_set, dtype):
     alone, together = (CpuBackend(instruction_set, dtype, threads) for threads in (1, 3))
     x, part = torch.randn(41, 100), (torch.randn(50, 100), torch.randn(50))
@@ -22,6 +24,7 @@ def test_a_rows_product_has_the_same_bits_in_any_batch(instruction_set, dtype):
 
 
 @every_set
+@every_dtype
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_rows_attention_has_the_same_bits_in_prefill_decode_and_a_group(instruction_set, dtype, threads):
     case = Paged(CpuBackend(instruction_set, dtype, threads), (9, 3, 64), [200, 150, 171, 140], prefix=133)
@@ -47,7 +50,7 @@ def test_pages_past_two_to_the_31_elements():
     first = 2**31 // case.cache[0].numel() + 1
     case.cache = backend.new_cache(1, first + 5, 2, 128)[0]  # Only the pages that are written take memory.
     case.tables += first
-    torch.testing.assert_close(case.attend(case.rows()).double(), case.expected(case.rows()), atol=2e-5, rtol=1e-5)
+    case.check(case.rows())
 
 
 def mistakes(backend):

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from queue import SimpleQueue
 from typing import Any, Self
 
@@ -17,9 +17,9 @@ from thermo_engine.api.stream import Stream
 from thermo_engine.api.sweeps import parse_taus
 from thermo_engine.checkpoint import Checkpoint, open_checkpoint
 from thermo_engine.engine.decoder import Decoder
-from thermo_engine.engine.loop import Inbox, Loop
+from thermo_engine.engine.loop import Inbox, Load, Loop
 from thermo_engine.engine.request import LiveTrace, Request
-from thermo_engine.engine.runner import Runner
+from thermo_engine.engine.runner import Runner, memory_advice
 from thermo_engine.errors import InputError
 from thermo_engine.kernels.choice import choose_backend
 from thermo_engine.voting import Equivalence
@@ -49,12 +49,14 @@ class Engine:
         dtype = one_of(str(dtype).removeprefix("torch."), "--dtype", ("auto", "float32", "bfloat16"))
         cache_bytes = None if kv_cache is None else parse_size(kv_cache, "--kv-cache")
         threads = None if threads is None else whole_number(threads, "--threads", 1, _MOST_THREADS)
-        open_backend = choose_backend(backend, str(device), threads)
+        choice = choose_backend(backend, str(device), threads)
         if not isinstance(model, Checkpoint):
             model = open_checkpoint(model, revision=revision, random_weights=random_weights)
         if dtype == "auto":  # Weights are never rounded unasked.
             dtype = "bfloat16" if model.weights.dtype == torch.bfloat16 else "float32"
-        runner = Runner(Decoder(model.config, model.weights, open_backend(getattr(torch, str(dtype)))), cache_bytes)
+        with memory_advice():
+            kernels = choice.open(getattr(torch, str(dtype)), model.config)
+            runner = Runner(Decoder(model.config, model.weights, kernels), cache_bytes)
 
         self._checkpoint = model
         self._settings = {"model": model.name, "revision": model.revision, "random_weights": random_weights}
@@ -91,20 +93,14 @@ class Engine:
 
     def logits(self, token_ids: Iterable[int], tau: Any = 1.0, start: int = 0) -> torch.Tensor:
         """float32 [len, vocab], with one τ or one map applied from position `start`."""
-        config = self._checkpoint.config
-        tokens, maps = checked_token_ids(token_ids, config), tau_maps(parse_taus(tau), config)
-        if len(maps) != 1:
-            raise InputError(f"logits takes one τ or one [layers, heads] map, not a sweep of {len(maps)}")
+        tokens = checked_token_ids(token_ids, self._checkpoint.config)
         self._check_fits(len(tokens))
-        logits = np.empty((len(tokens), config.vocab), np.float32)
-        trace = LiveTrace(Request(tokens, whole_number(start, "start", 0), max_tokens=0, logits=logits), maps[0])
-        inbox: Inbox = SimpleQueue()
-        try:
-            self._loop.submit({trace: None}, inbox)
-            if isinstance(mail := inbox.get(), BaseException):
-                raise mail
-        finally:
-            self._loop.cancel([trace])
+        logits = np.empty((len(tokens), self._checkpoint.config.vocab), np.float32)
+
+        def keep(first: int, rows: torch.Tensor) -> None:
+            logits[first : first + len(rows)] = rows.cpu().numpy()
+
+        self._read(tokens, tau, start, keep)
         return torch.from_numpy(logits)
 
     def close(self) -> None:
@@ -124,6 +120,43 @@ class Engine:
         """Internal: the way in for this package's own commands, whose jobs may each have their own options."""
         self._check_fits(max((len(job.tokens) for job in jobs), default=0))
         return Stream(self._loop, jobs, self._begin, self._settings)
+
+    def _score(
+        self, token_ids: Iterable[int], tau: Any = 1.0, start: int = 0, top: int = 0
+    ) -> list[tuple[float, list[tuple[int, float]]]]:
+        """Internal: for each token after the first, its log-probability, and the `top` likeliest in its place."""
+        tokens = checked_token_ids(token_ids, self._checkpoint.config)
+        self._check_fits(len(tokens))
+        scores: list[Any] = [None] * (len(tokens) - 1)
+
+        def keep(first: int, rows: torch.Tensor) -> None:
+            following = tokens[first + 1 : first + 1 + len(rows)]
+            logprobs = rows[: len(following)].log_softmax(-1)
+            own, best = logprobs[list(range(len(following))), following], logprobs.topk(top)
+            tops = map(list, map(zip, best.indices.tolist(), best.values.tolist()))
+            scores[first : first + len(following)] = zip(own.tolist(), tops, strict=True)
+
+        if scores:
+            self._read(tokens[:-1], tau, start, keep)
+        return scores
+
+    def _load(self) -> Load:
+        return self._loop.load()
+
+    def _read(self, tokens: list[int], tau: Any, start: int, reader: Callable[[int, torch.Tensor], None]) -> None:
+        maps = tau_maps(parse_taus(tau), self._checkpoint.config)
+        if len(maps) != 1:
+            raise InputError(f"--tau must be one number or one [layers, heads] map here, not a sweep of {len(maps)}")
+        inbox: Inbox = SimpleQueue()
+        request = Request(tokens, whole_number(start, "start", 0), max_tokens=1, caller=inbox, reader=reader)
+        trace = LiveTrace(request, maps[0])
+        try:
+            self._loop.submit({trace: None}, inbox)
+            if isinstance(mail := inbox.get(), BaseException):
+                raise mail
+        except KeyboardInterrupt:
+            self._loop.cancel([trace])
+            raise
 
     def _begin(self, job: Job) -> Progress:
         task = job.options.task

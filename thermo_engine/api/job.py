@@ -12,9 +12,10 @@ import numpy as np
 from thermo_engine.api.options import Options
 from thermo_engine.api.sweeps import Values
 from thermo_engine.checkpoint import Checkpoint, ModelConfig
-from thermo_engine.engine.reply import THINK_OPEN, is_thinking
+from thermo_engine.engine.reply import is_thinking
 from thermo_engine.engine.tau import TauMap, digest
 from thermo_engine.errors import InputError
+from thermo_engine.tags import THINK_OPEN
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 

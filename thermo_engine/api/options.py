@@ -13,6 +13,7 @@ from thermo_engine.errors import InputError
 from thermo_engine.voting import EarlyStop, Task, VoteRule
 
 MOST_TRACES = 100_000  # For one prompt.
+MOST_TOP_LOGPROBS = 20
 _MOST_INT = 2**31 - 1
 
 
@@ -32,6 +33,7 @@ class Options:
     seed: int | None = None
     paired: bool = False
     logprobs: bool = False
+    top_logprobs: int = 0
     entropy: bool = False
     raw: bool = False
     system: str | None = None
@@ -63,6 +65,8 @@ class Options:
             "max_tokens": None if self.max_tokens is None else whole_number(self.max_tokens, "--max-tokens", 1),
             "stop": _stops(self.stop),
             "seed": secrets.randbits(31) if self.seed is None else whole_number(self.seed, "--seed", 0, 2**64 - 1),
+            "top_logprobs": whole_number(self.top_logprobs or 0, "--top-logprobs", 0, MOST_TOP_LOGPROBS),
+            "logprobs": bool(self.logprobs or self.top_logprobs),
             "prefix": self.prefix or "",
             "task": one_of(self.task, "--task", get_args(Task)),
             "vote": vote,

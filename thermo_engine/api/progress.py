@@ -7,8 +7,9 @@ from thermo_engine.api.job import Job
 from thermo_engine.api.results import Piece, Result, Settings, Trace, Usage
 from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.engine.loop import Update
-from thermo_engine.engine.reply import THINK_CLOSE, Reply, ThinkingBudget
-from thermo_engine.engine.request import FinishReason, LiveTrace, Request, Sampling
+from thermo_engine.engine.reply import Reply, ThinkingBudget
+from thermo_engine.engine.request import Drawn, FinishReason, LiveTrace, Request, Sampling
+from thermo_engine.tags import THINK_CLOSE
 from thermo_engine.voting import Election, Equivalence, extract_answer
 
 # The options that a result repeats, so that it can be made again. Its traces state their own τ and temperature.
@@ -20,7 +21,7 @@ _REPORTED = """seed tau_from n top_p top_k min_p repetition_penalty ignore_eos p
 class _Received:
     index: int
     texts: list[str] = field(default_factory=list)
-    measures: list[tuple[float, float, float]] = field(default_factory=list)
+    draws: list[Drawn] = field(default_factory=list)
 
 
 class Progress:
@@ -39,6 +40,7 @@ class Progress:
                 options.repetition_penalty,
                 options.logprobs,
                 options.entropy,
+                options.top_logprobs,
             ),
             stop_ids=frozenset() if options.ignore_eos else checkpoint.stop_ids,
         )
@@ -88,17 +90,25 @@ class Progress:
         self._launched = len(self._order)
 
     def receive(self, update: Update) -> Piece:
-        received, ended = self.running[update.trace], None
+        received, drawn, options, ended = self.running[update.trace], update.drawn, self.job.options, None
         if update.text:
             received.texts.append(update.text)
-        if update.token is not None and (self.job.options.logprobs or self.job.options.entropy):
-            received.measures.append((update.logprob, update.decoding_entropy, update.attention_entropy))
+        if drawn and (options.logprobs or options.entropy):
+            received.draws.append(drawn)
         if update.finish_reason:
             del self.running[update.trace]
             ended = self._ended[received.index] = self._trace(received, update.trace.tokens, update.finish_reason)
             if self._election and update.finish_reason != "cancelled":
                 self._election.record(received.index, ended.answer)
-        return Piece(id=self.job.id, index=received.index, text=update.text, token_id=update.token, trace=ended)
+        return Piece(
+            id=self.job.id,
+            index=received.index,
+            text=update.text,
+            token_id=drawn.token if drawn else None,
+            trace=ended,
+            logprob=drawn.logprob if drawn and options.logprobs else None,
+            top_logprobs=list(drawn.top[: options.top_logprobs]) if drawn and options.top_logprobs else None,
+        )
 
     def result(self, engine_settings: dict[str, Any]) -> Result:
         job = self.job
@@ -125,7 +135,7 @@ class Progress:
         if reason in ("stop", "length"):
             thinking, cut = self.job.opens_thinking, reason == "length"
             answer = extract_answer(options.prefix + text, options.task, thinking=thinking, truncated=cut)
-        logprobs, decoding, attention = ([measures[i] for measures in received.measures] for i in range(3))
+        draws, top = received.draws, options.top_logprobs
         return Trace(
             tau=variant.mean,
             temperature=variant.temperature,
@@ -135,7 +145,8 @@ class Progress:
             answer=answer,
             finish_reason=reason,
             tau_map=variant.given_map,
-            logprobs=logprobs if options.logprobs else None,
-            decoding_entropy=decoding if options.entropy else None,
-            attention_entropy=attention if options.entropy else None,
+            logprobs=[drawn.logprob for drawn in draws] if options.logprobs else None,
+            top_logprobs=[list(drawn.top[:top]) for drawn in draws] if top else None,
+            decoding_entropy=[drawn.decoding_entropy for drawn in draws] if options.entropy else None,
+            attention_entropy=[drawn.attention_entropy for drawn in draws] if options.entropy else None,
         )

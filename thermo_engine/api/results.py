@@ -22,6 +22,7 @@ class Trace:
     finish_reason: FinishReason
     tau_map: list[list[float]] | None = None
     logprobs: list[float] | None = None
+    top_logprobs: list[list[tuple[int, float]]] | None = None  # Token ids and log-probabilities, likeliest first.
     decoding_entropy: list[float] | None = None
     attention_entropy: list[float] | None = None
 
@@ -76,3 +77,5 @@ class Piece:
     text: str
     token_id: int | None  # None if the trace ended without one.
     trace: Trace | None  # The whole trace, in its last piece.
+    logprob: float | None = None
+    top_logprobs: list[tuple[int, float]] | None = None

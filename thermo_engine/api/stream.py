@@ -84,6 +84,7 @@ class _Feeder:
         running = sum(len(progress.running) for progress in self._open.values())
         while self._jobs and running < self._loop.most_traces:
             progress = self._begin(self._jobs.popleft())
+            progress.request.caller = self.inbox
             self._open[progress.request] = progress
             self._unreported.append(progress)
             running += self._launch(progress, spare=0 if self._jobs else self._loop.busy_traces - running)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from thermo_engine.cli import generate, grade, vote
+from thermo_engine.cli import check, eval, generate, grade, report, serve, vote
 from thermo_engine.cli.terminal import safe, stderr
 from thermo_engine.errors import InputError, ThermoError
 
@@ -21,6 +21,10 @@ app = typer.Typer(
 app.command()(generate.generate)
 app.command()(vote.vote)
 app.command()(grade.grade)
+app.command()(check.check)
+app.command("eval")(eval.evaluate)
+app.command()(report.report)
+app.command()(serve.serve)
 
 
 def _print_version(asked: bool) -> None:

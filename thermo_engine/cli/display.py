@@ -7,7 +7,7 @@ from rich.text import Text
 
 from thermo_engine.api.results import Result, Trace
 from thermo_engine.cli.terminal import print_table, print_vote, safe, stdout
-from thermo_engine.engine.reply import THINK_CLOSE
+from thermo_engine.tags import THINK_CLOSE
 
 _ANSWERS_PER_ROW = 3
 _ANSWER_WIDTH = 40  # In a terminal.

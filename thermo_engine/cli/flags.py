@@ -17,13 +17,15 @@ def flag(panel: str | None, help: str, *names: str, **more: Any) -> Any:
 ModelFlag = Annotated[str, flag(MODEL, "A Hub id, an alias or a folder.", "--model", "-m")]
 RevisionFlag = Annotated[str | None, flag(MODEL, "A branch, tag or commit on the Hub.")]
 DeviceFlag = Annotated[str, flag(MODEL, "auto, cpu, cuda or cuda:N.")]
-BackendFlag = Annotated[str, flag(MODEL, "auto, cpu, cpu:INSTRUCTION_SET or reference.")]
+BackendFlag = Annotated[str, flag(MODEL, "auto, cpu, cpu:INSTRUCTION_SET, triton, flash or reference.")]
 DtypeFlag = Annotated[Literal["auto", "float32", "bfloat16"], flag(MODEL, "Of the weights; auto rounds none.")]
 KvCacheFlag = Annotated[
     str | None, flag(MODEL, "The KV cache's limit, such as 2GiB.", metavar="SIZE", show_default="from free memory")
 ]
 ThreadsFlag = Annotated[int | None, flag(MODEL, "CPU threads.", show_default="one a core")]
 RandomWeightsFlag = Annotated[bool, flag(MODEL, "Run the model's shape with no download.", "--random-weights")]
+WorkersFlag = Annotated[int | None, flag(MODEL, "Run this many engines through Ray, one a device.", metavar="N")]
+RayAddressFlag = Annotated[str | None, flag(MODEL, "The Ray cluster for --workers.", show_default="a private one here")]
 
 TauFlag = Annotated[
     str,
@@ -67,5 +69,8 @@ LowFlag = Annotated[
 EarlyStopFlag = Annotated[
     EarlyStop,
     flag(VOTING, "Stop once the answer cannot change (exact), or is unlikely to (confident).", "--early-stop"),
+]
+AllowCodeFlag = Annotated[
+    bool, flag(None, "Let generated code run, under limits, to grade it.", "--allow-code-execution")
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]

@@ -3,7 +3,7 @@
 import os
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -32,6 +32,8 @@ def generate(
     kv_cache: flags.KvCacheFlag = None,
     threads: flags.ThreadsFlag = None,
     random_weights: flags.RandomWeightsFlag = False,
+    workers: flags.WorkersFlag = None,
+    ray_address: flags.RayAddressFlag = None,
     tau: flags.TauFlag = "0.9:1.1:0.02",
     tau_from: flags.TauFromFlag = "decode",
     n: flags.SamplesFlag = 1,
@@ -46,6 +48,7 @@ def generate(
     stop: Annotated[list[str] | None, flag(SAMPLING, "End a trace before this text. May be repeated.")] = None,
     ignore_eos: Annotated[bool, flag(SAMPLING, "Go on past the model's end token.", "--ignore-eos")] = False,
     logprobs: Annotated[bool, flag(SAMPLING, "Add each token's log-probability to the JSON.", "--logprobs")] = False,
+    top_logprobs: Annotated[int, flag(SAMPLING, "Add this many likeliest tokens at each step to the JSON.")] = 0,
     entropy: Annotated[bool, flag(SAMPLING, "Add decoding and attention entropy to the JSON.", "--entropy")] = False,
     raw: flags.RawFlag = False,
     system: flags.SystemFlag = None,
@@ -65,17 +68,20 @@ def generate(
     from thermo_engine.api.options import Options
     from thermo_engine.checkpoint import open_checkpoint
     from thermo_engine.cli.sweeping import run_jobs
+    from thermo_engine.workers import open_engines
 
     options = Options(**{field.name: context.params[field.name] for field in fields(Options) if field.init})
     prompts = _prompts(prompt, input)
+    if workers is not None and input is None:
+        raise InputError("--workers shares out the prompts of --input FILE; one prompt runs on one engine")
     if output:
         _check_output(output, overwrite)
     checkpoint = open_checkpoint(model, revision=revision, random_weights=random_weights)
     jobs = make_jobs(checkpoint, prompts, options)
-
-    from thermo_engine import Engine
-
-    with Engine(checkpoint, device=device, backend=backend, dtype=dtype, kv_cache=kv_cache, threads=threads) as engine:
+    settings = {"device": device, "backend": backend, "dtype": dtype, "kv_cache": kv_cache, "threads": threads}
+    with open_engines(
+        checkpoint, workers=workers, ray_address=ray_address, random_weights=random_weights, **settings
+    ) as engine:
         run_jobs(engine, jobs, output=output, as_json=as_json, titled=input is not None)
 
 

@@ -20,12 +20,15 @@ from thermo_engine.errors import ThermoError
 
 if TYPE_CHECKING:
     from thermo_engine import Engine
+    from thermo_engine.workers.pool import WorkerPool
 
 
-def run_jobs(engine: "Engine", jobs: list[Job], *, output: Path | None, as_json: bool, titled: bool) -> None:
+def run_jobs(
+    engine: "Engine | WorkerPool", jobs: list[Job], *, output: Path | None, as_json: bool, titled: bool
+) -> None:
     endings: Counter[str] = Counter()
     limits: set[str] = set()  # What cut traces off, and the way out.
-    shown, file = 0, None
+    shown, file, by_id = 0, None, {job.id: job for job in jobs}
     with contextlib.ExitStack() as stack:
         stream = stack.enter_context(engine._run(jobs))
         interrupted = stack.enter_context(_on_interrupt(stream.cancel))
@@ -43,20 +46,21 @@ def run_jobs(engine: "Engine", jobs: list[Job], *, output: Path | None, as_json:
                     print_result(event, titled=titled)
             endings.update(trace.finish_reason for trace in event.traces)
             if any(trace.finish_reason == "length" for trace in event.traces):
-                limits.add(_limit(jobs[shown], event))
+                limits.add(_limit(by_id[event.id], event))
             shown += 1
     if not as_json:
         live.print_summary()
 
     if limits and not jobs[0].options.ignore_eos:
         warn(f"{endings['length']} of {endings.total()} traces hit the length limit: {'; '.join(sorted(limits))}")
-    if endings["error"] == endings.total():
+    if endings and endings["error"] == endings.total():
         raise ThermoError("the model's logits were not finite in any trace; check the weights, or try a τ nearer 1")
     if endings["error"]:
         warn(f"{endings['error']} of {endings.total()} traces ended because the model's logits were not finite")
     if interrupted.is_set():
         warn(
-            "interrupted" + (f"; {len(jobs) - shown} of {len(jobs)} prompts never started" if shown < len(jobs) else "")
+            "interrupted"
+            + (f"; {len(jobs) - shown} of {len(jobs)} prompts have no result" if shown < len(jobs) else "")
         )
         raise typer.Exit(130)
 

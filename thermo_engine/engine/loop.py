@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from thermo_engine.engine.planner import plan_step
+import torch
+
 from thermo_engine.engine.reply import Reply
-from thermo_engine.engine.request import FinishReason, LiveTrace
+from thermo_engine.engine.request import Drawn, FinishReason, LiveTrace
 from thermo_engine.engine.runner import Runner
 from thermo_engine.engine.scheduler import Scheduler
+from thermo_engine.engine.stepper import Stepper
 from thermo_engine.errors import ThermoError
 
 
@@ -24,10 +26,15 @@ class Update(NamedTuple):
     trace: LiveTrace
     text: str
     finish_reason: FinishReason | None
-    token: int | None = None
-    logprob: float = 0.0
-    decoding_entropy: float = 0.0
-    attention_entropy: float = 0.0
+    drawn: Drawn | None
+
+
+class Load(NamedTuple):
+    running_traces: int
+    waiting_traces: int
+    pages_in_use: int
+    pages: int
+    preemptions: int
 
 
 Inbox = SimpleQueue[list[Update] | BaseException]  # An exception ends all the traces that report there.
@@ -44,6 +51,8 @@ class Loop:
         self.most_traces, self.busy_traces = runner.backend.most_traces, runner.backend.busy_traces
         self.runner = runner
         self.scheduler = Scheduler(runner.pool, runner.backend.step_tokens, self.most_traces)
+        self._stepper = Stepper(self.scheduler, runner.launch, self._report, runner.backend.overlaps)
+        self._outbox: dict[Inbox, list[Update]] = {}
         self._listeners: dict[LiveTrace, _Listener] = {}
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._closed = False
@@ -70,6 +79,12 @@ class Loop:
         if doomed := list(traces):
             self._commands.put(lambda: self._cancel(doomed))
 
+    def load(self) -> Load:
+        """A glance from another thread: the numbers may be of different moments."""
+        scheduler, running = self.scheduler, sum(len(sequence.traces) for sequence in self.scheduler.running[:])
+        waiting = max(len(self._listeners) - running, 0)
+        return Load(running, waiting, scheduler.pool.in_use, scheduler.pool.capacity, scheduler.preemptions)
+
     def close(self) -> None:
         if os.getpid() != self._process:
             return
@@ -83,61 +98,44 @@ class Loop:
         while True:
             try:
                 if self._listeners and self._commands.empty():
-                    self._step()
+                    self._stepper.step()
                 elif command := self._commands.get():
                     command()
                 else:
                     break
             except Exception as error:
                 self._fail(error)
+            self._send()
         self._fail(ThermoError("the engine was closed while it was generating"))
-        del self.runner
-
-    def _step(self) -> None:
-        batch = self.scheduler.schedule()
-        planned = plan_step(batch)
-        outcome = self.runner.run(planned.plan)
-        updates = []
-        for trace, (token, *measures) in zip(planned.sampling, outcome.drawn, strict=True):
-            trace.append(int(token))
-            text = self._text(trace)
-            updates.append(Update(trace, text, trace.finish_reason, int(token) if token >= 0 else None, *measures))
-        for rows, target in planned.logits:
-            target[:] = outcome.logits[rows].cpu().numpy()
-        for sequence, end in batch.chunks:
-            if sequence.request.logits is not None and end == len(sequence.tokens):
-                sequence.traces[0].finish_reason = "length"
-                updates.append(Update(sequence.traces[0], "", "length"))
-        self.scheduler.advance(batch)
-        self._report(updates)
+        del self.runner, self._stepper
+        torch.cuda.empty_cache()  # Gives the memory back to other programs. It does nothing where CUDA is not in use.
 
     def _cancel(self, traces: list[LiveTrace]) -> None:
-        updates = []
         for trace in traces:
-            if trace in self._listeners and not trace.finish_reason:
+            if trace in self._listeners:
                 trace.finish_reason = "cancelled"
-                updates.append(Update(trace, self._text(trace), "cancelled"))
+                self._report(trace, None)
         self.scheduler.drop_finished()
-        self._report(updates)
 
-    def _text(self, trace: LiveTrace) -> str:
-        reply = self._listeners[trace].reply
-        return reply.catch_up() if reply else ""
+    def _report(self, trace: LiveTrace, drawn: Drawn | None) -> None:
+        listener = self._listeners[trace]
+        text = listener.reply.catch_up() if listener.reply else ""
+        update = Update(trace, text, trace.finish_reason, drawn if drawn and drawn.token >= 0 else None)
+        self._outbox.setdefault(listener.inbox, []).append(update)
+        if trace.finish_reason:
+            del self._listeners[trace]
 
-    def _report(self, updates: list[Update]) -> None:
-        mail: dict[Inbox, list[Update]] = {}
-        for update in updates:
-            mail.setdefault(self._listeners[update.trace].inbox, []).append(update)
-            if update.finish_reason:
-                del self._listeners[update.trace]
-        for inbox, letters in mail.items():
-            inbox.put(letters)
+    def _send(self) -> None:
+        while self._outbox:
+            inbox, updates = self._outbox.popitem()
+            inbox.put(updates)
 
     def _fail(self, error: BaseException) -> None:
-        """Ends everything in flight. Only finished steps reach the prefix cache, so the engine can go on."""
+        """Ends everything in flight. Only steps that were launched reach the prefix cache, so the engine can go on."""
         for trace in self._listeners:
             trace.finish_reason = "error"
         self.scheduler.drop_finished()
+        self._send()
         for inbox in {listener.inbox for listener in self._listeners.values()}:
             inbox.put(error)
         self._listeners.clear()

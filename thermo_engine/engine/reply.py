@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from thermo_engine.checkpoint import TextStream
 from thermo_engine.engine.request import LiveTrace
-
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+from thermo_engine.tags import THINK_CLOSE, THINK_OPEN
 
 
 @dataclass(frozen=True)
@@ -54,10 +53,15 @@ class Reply:
     def _enforce_budget(self, text: str) -> None:
         if self._budget is None:
             return
-        self._thinking = is_thinking(self._recent + text, self._thinking)
-        self._recent = (self._recent + text)[-len(THINK_CLOSE) :]
-        if self._thinking and self._read >= self._budget.tokens and not self._trace.forced:
+        text = self._recent + text
+        self._thinking, self._recent = is_thinking(text, self._thinking), text[-len(THINK_CLOSE) :]
+        spent = self._thinking and self._read >= self._budget.tokens
+        if spent:
             self._trace.forced += self._budget.closing
+        if spent or THINK_CLOSE in text:
+            self._budget = None
+        # A token early, since the next one may be under way already.
+        self._trace.steered = self._budget is not None and self._read + 2 >= self._budget.tokens
 
     def _cut_at_stop(self, text: str) -> str:
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:

@@ -1,11 +1,9 @@
 """What the engine is asked for: a prompt, and the traces to sample from it."""
 
 import itertools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, Literal, NamedTuple
 
 from thermo_engine.engine.tau import TauMap
 
@@ -20,6 +18,17 @@ class Sampling:
     repetition_penalty: float = 1.0
     logprobs: bool = False
     entropy: bool = False
+    top_logprobs: int = 0
+
+
+class Drawn(NamedTuple):
+    """A sampled token, or -1 if the logits were not finite. The measures mean something only if they were asked for."""
+
+    token: int
+    logprob: float = 0.0
+    decoding_entropy: float = 0.0
+    attention_entropy: float = 0.0
+    top: Sequence[tuple[int, float]] = ()
 
 
 @dataclass(eq=False)
@@ -31,7 +40,9 @@ class Request:
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
     stop_ids: frozenset[int] = frozenset()
-    logits: NDArray[np.float32] | None = None  # [prompt, vocab]. If given, it is filled and nothing is sampled.
+    caller: Hashable = None  # Callers share the engine fairly.
+    # If given, nothing is sampled, and it is given the prompt's logits in parts, each with its first position.
+    reader: Callable[[int, Any], None] | None = None
     prefill_tokens: int = 0  # How many prompt positions have been computed.
     serial: int = field(default_factory=itertools.count().__next__)
 
@@ -45,11 +56,11 @@ class LiveTrace:
     temperature: float = 0.0
     stream: int = 0  # The key of its random numbers, as a signed 64-bit number.
     forced: list[int] = field(default_factory=list)  # Tokens to take next, in place of sampling.
+    steered: bool = False  # Whether its next token may add to `forced`.
     tokens: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
     def append(self, token: int) -> None:
-        """The sampler gives -1 for logits that are not finite."""
         if token < 0:
             self.finish_reason = "error"
             return

@@ -3,8 +3,11 @@
 from array import array
 from dataclasses import dataclass, field
 
+from thermo_engine.engine.pages import PagePool
 from thermo_engine.engine.request import LiveTrace, Request
 from thermo_engine.engine.tau import digest
+
+UNKNOWN = -1  # Stands for a last token that the device has drawn and the host has not yet seen.
 
 
 @dataclass(eq=False)
@@ -30,15 +33,39 @@ class Sequence:
             return min(len(self.tokens), self.request.start)
         return len(self.tokens)
 
-    @property
-    def reusable(self) -> int:
-        """How many tokens may come from the prefix cache. One whose logits are wanted has to be computed."""
-        return min(self.end, len(self.tokens) - 1) if self.request.logits is None else 0
-
     def copy_for(self, traces: list[LiveTrace]) -> "Sequence":
+        """The caller holds the pages once more."""
         return Sequence(self.request, traces, self.tokens[:], self.pages[:], self.computed, self._keys[:])
 
-    def key(self, page: int, size: int) -> bytes:
+    def release(self, pool: PagePool) -> None:
+        pool.release(self.pages)
+        del self.pages[:]
+        self.computed = 0
+
+    def keys_ahead(self, size: int) -> list[bytes]:
+        """Of the pages that it could yet take from the prefix cache: none with a token whose logits are wanted."""
+        reusable = 0 if self.request.reader else min(self.end, len(self.tokens) - 1)
+        return [self._key(page, size) for page in range(self.computed // size, reusable // size)]
+
+    def reuse_cached_pages(self, pool: PagePool) -> None:
+        found = array("i")
+        for key in self.keys_ahead(pool.page_size):
+            if (page := pool.find(key)) is None:
+                break
+            found.append(page)
+        if found:
+            full = self.computed // pool.page_size
+            pool.hold(found)
+            pool.release(self.pages[full:])
+            self.pages[full:] = found
+            self.computed = len(self.pages) * pool.page_size
+
+    def offer_pages(self, pool: PagePool, begin: int, end: int) -> None:
+        """Gives the prefix cache the pages that tokens [begin, end) have filled."""
+        for page in range(begin // pool.page_size, end // pool.page_size):
+            pool.remember(self._key(page, pool.page_size), self.pages[page])
+
+    def _key(self, page: int, size: int) -> bytes:
         """The identity of a full page before `end`: its tokens and τ, and those of every page before it."""
         tau, start = self.traces[0].tau.key, self.request.start
         while len(self._keys) <= page:

@@ -1,48 +1,125 @@
 """Turns --backend, --device and --threads into a back end. There is no silent fall-back."""
 
+import importlib
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
 
+from thermo_engine.checkpoint import ModelConfig
 from thermo_engine.errors import InputError, ThermoError
 from thermo_engine.kernels.interface import Backend
 from thermo_engine.kernels.machine import usable_cores
 from thermo_engine.kernels.reference import ReferenceBackend
+from thermo_engine.kernels.selfcheck import require_sound_kernels
+
+_OTHERWISE = "or use the slow --backend reference"
 
 
-def choose_backend(name: str, device_name: str, threads: int | None) -> Callable[[torch.dtype], Backend[Any, Any]]:
-    """Refuses a bad choice at once. The dtype comes later, since it may take a download to know it."""
-    device = _device(device_name)
+@dataclass(frozen=True)
+class Choice:
+    """A back end that can run here. Its dtype comes later, since it may take a download to know that."""
+
+    device: torch.device
+    make: Callable[[torch.dtype], Backend[Any, Any]]
+
+    def open(self, dtype: torch.dtype, config: ModelConfig) -> Backend[Any, Any]:
+        backend = self.make(dtype)
+        backend.accept(config)
+        if self.device.type == "cuda" and not isinstance(backend, ReferenceBackend):
+            require_sound_kernels(backend, config, describe_gpu(self.device))
+        return backend
+
+
+def choose_backend(name: str, device_name: str, threads: int | None = None) -> Choice:
+    kind, _, instruction_set = str(name).partition(":")
+    if kind != "cpu" and name not in ("auto", "triton", "flash", "reference"):
+        raise InputError(f"--backend must be auto, cpu, cpu:INSTRUCTION_SET, triton, flash or reference, not {name!r}")
+    device = _device("cpu" if kind == "cpu" and device_name == "auto" else device_name)
     if name == "reference":
         if threads:
             torch.set_num_threads(threads)
-        return lambda dtype: ReferenceBackend(device, dtype)
-    kind, _, wanted = str(name).partition(":")
-    if name != "auto" and kind != "cpu":
-        raise InputError(f"--backend must be auto, cpu, cpu:INSTRUCTION_SET or reference, not {name!r}")
-    if device.type != "cpu":
-        raise InputError(f"--backend {name} has no kernels for {device}; use --backend reference or --device cpu")
-    try:
-        from thermo_engine.kernels import _cpu, cpu
-    except ImportError as error:
-        raise ThermoError(
-            f"the CPU kernels are not built ({error}); run `pip install -e .` in the checkout, "
-            "or use the slow --backend reference"
-        ) from error
-    available = _cpu.instruction_sets()
-    if wanted and wanted not in available:
-        raise InputError(f"--backend {name} cannot run on this CPU; it has cpu:{', cpu:'.join(available)}")
-    return lambda dtype: cpu.CpuBackend(wanted or available[0], dtype, threads or usable_cores())
+        return Choice(device, partial(ReferenceBackend, device))
+    if kind == "cpu" or (name == "auto" and device.type == "cpu"):
+        return _cpu(device, instruction_set, threads or usable_cores())
+    return _gpu(device, "flash" if name == "flash" else "triton")
+
+
+def cpu_backends() -> list[str]:
+    """Fastest first."""
+    kernels = _load(
+        "thermo_engine.kernels._cpu", "the CPU kernels are not built", "run `pip install -e .` in the checkout"
+    )
+    return [f"cpu:{name}" for name in kernels.instruction_sets()]
+
+
+def describe_gpu(device: torch.device) -> str:
+    gpu, triton = torch.cuda.get_device_properties(device), _triton().__version__
+    return (
+        f"{gpu.name} (sm_{gpu.major}{gpu.minor}), CUDA {torch.version.cuda}, torch {torch.__version__}, triton {triton}"
+    )
 
 
 def _device(name: str) -> torch.device:
-    if name in ("auto", "cpu"):
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    if not (match := re.fullmatch(r"cuda(?::(\d{1,3}))?", name)):
+    if not (match := re.fullmatch(r"auto|cuda(?::(\d{1,3}))?", name)):
         raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
     index, count = int(match[1] or 0), torch.cuda.device_count()
-    if index >= count:
-        raise InputError(f"--device {name}: torch {torch.__version__} sees {count} CUDA devices; use --device cpu")
-    return torch.device("cuda", index)
+    if index >= count or not torch.cuda.is_available():
+        raise InputError(f"--device {name}: torch {torch.__version__} finds no such CUDA device; use --device cpu")
+    return torch.device("cuda", index if match[1] else torch.cuda.current_device())
+
+
+def _cpu(device: torch.device, instruction_set: str, threads: int) -> Choice:
+    if device.type != "cpu":
+        raise InputError(f"--backend cpu cannot run on {device}; leave out one of --backend and --device")
+    available = cpu_backends()
+    if instruction_set and f"cpu:{instruction_set}" not in available:
+        raise InputError(f"--backend cpu:{instruction_set} cannot run on this CPU; it has {', '.join(available)}")
+    from thermo_engine.kernels.cpu import CpuBackend
+
+    return Choice(
+        device, lambda dtype: CpuBackend(instruction_set or available[0].removeprefix("cpu:"), dtype, threads)
+    )
+
+
+def _gpu(device: torch.device, name: str) -> Choice:
+    if device.type == "cuda":
+        if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+            raise InputError(
+                f"--backend {name} needs an NVIDIA GPU of the Ampere generation or later, not "
+                f"{torch.cuda.get_device_name(device)}; use --device cpu, {_OTHERWISE}"
+            )
+        _triton()
+    elif name == "flash":
+        raise InputError("--backend flash needs a CUDA device")
+    elif not _triton().knobs.runtime.interpret:
+        raise InputError(
+            "--backend triton needs a CUDA device, or TRITON_INTERPRET=1 to run its kernels slowly on the CPU"
+        )
+    if name == "flash":
+        _load("flash_attn", "flash-attn cannot be imported", 'run `pip install --no-build-isolation ".[flash]"`')
+        from thermo_engine.kernels.gpu.flash import FlashBackend
+
+        return Choice(device, partial(FlashBackend, device))
+    from thermo_engine.kernels.gpu.backend import TritonBackend
+
+    return Choice(device, partial(TritonBackend, device))
+
+
+def _triton() -> ModuleType:
+    return _load(
+        "triton", "triton cannot be imported", "run `pip install triton`, which Linux builds of torch for CUDA bring"
+    )
+
+
+def _load(module: str, problem: str, way_out: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ThermoError(f"{problem} ({error}); {way_out}, {_OTHERWISE}") from error

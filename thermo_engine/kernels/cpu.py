@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thermo_engine.checkpoint import Rope
+from thermo_engine.checkpoint import ModelConfig
 from thermo_engine.kernels import _cpu
 from thermo_engine.kernels.interface import ENTROPY_TOP, Backend, Projection, QKNorm, Step, rotation
 from thermo_engine.kernels.plan import Draws, Floats, Plan
@@ -81,9 +81,11 @@ class CpuBackend(Backend[Packed, CpuStep]):
         for source, target in copies:
             layers[:, target] = layers[:, source]
 
-    def prepare(self, plan: Plan, rope: Rope) -> CpuStep:
+    def prepare(self, plan: Plan, config: ModelConfig) -> CpuStep:
         rows = _cpu.Rows(plan.positions, plan.sequences, plan.tables)
-        return CpuStep(torch.from_numpy(plan.tokens), torch.from_numpy(plan.tau), *rotation(plan.positions, rope), rows)
+        return CpuStep(
+            torch.from_numpy(plan.tokens), torch.from_numpy(plan.tau), *rotation(plan.positions, config.rope), rows
+        )
 
     def embed(self, tokens: Tensor, matrix: Packed) -> Tensor:
         out = np.empty((tokens.shape[0], matrix.inputs), np.float32)

@@ -1,7 +1,8 @@
 """The operations that a back end provides. `reference.py` states each in plain torch."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thermo_engine.checkpoint import Rope
+from thermo_engine.checkpoint import ModelConfig, Rope
 from thermo_engine.kernels.plan import Draws, Plan
 
 ENTROPY_TOP = 32  # Attention entropy is taken over this many of a head's largest weights.
@@ -51,6 +52,8 @@ class Backend(ABC, Generic[MatrixT, StepT]):
     step_tokens = 512  # The most prefill tokens in one step.
     most_traces = 256  # The most traces that run at once.
     busy_traces = 24  # With fewer traces than this, arithmetic units idle while the weights are read.
+    overlaps = False  # Whether the device computes while the host goes on.
+    graph_sizes: tuple[int, ...] = ()  # The numbers of rows for which a step can be captured and replayed.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -58,6 +61,9 @@ class Backend(ABC, Generic[MatrixT, StepT]):
         self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
 
     # Loading
+
+    def accept(self, config: ModelConfig) -> None:
+        """Raises InputError if the back end cannot run a model of this shape."""
 
     def vector(self, values: Tensor) -> Tensor:
         """A norm's weight, ready for use."""
@@ -82,12 +88,24 @@ class Backend(ABC, Generic[MatrixT, StepT]):
 
     # Once per step
 
+    def active(self) -> contextlib.AbstractContextManager[object]:
+        """The process-wide settings that the operations need, put back afterwards."""
+        return contextlib.nullcontext()
+
     def copy_pages(self, cache: Tensor, copies: Sequence[tuple[int, int]]) -> None:
         for source, target in copies:
             cache[:, target] = cache[:, source]
 
     @abstractmethod
-    def prepare(self, plan: Plan, rope: Rope) -> StepT: ...
+    def prepare(self, plan: Plan, config: ModelConfig) -> StepT: ...
+
+    def prepare_in_place(self, plan: Plan, config: ModelConfig, rows: int) -> StepT | None:
+        """With `graph_sizes`: the plan padded to `rows`, always in the same buffers. None if it does not fit them."""
+        raise NotImplementedError
+
+    def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """With `graph_sizes`: a function that repeats the device's part of `compute`."""
+        raise NotImplementedError
 
     @abstractmethod
     def embed(self, tokens: Tensor, matrix: MatrixT) -> Tensor:

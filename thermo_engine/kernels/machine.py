@@ -1,10 +1,17 @@
-"""How many cores and how much memory this process may really use, a container's limits included."""
+"""The CPU, and how many cores and how much memory this process may really use, a container's limits included."""
 
 import math
 import os
+import platform
 from pathlib import Path
 
 import psutil
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -33,7 +33,7 @@ class Draws:
 class Plan:
     """A row is one token of one sequence. A sequence's rows are adjacent, and so are sequences that share a prefix."""
 
-    tokens: Indices  # [rows]
+    tokens: Indices  # [rows]; ~i stands for the token of the previous step's draw i
     positions: Indices  # [rows]
     sequences: Indices  # [rows]: which page table
     tables: Indices  # [sequences, most pages], padded with 0
@@ -41,4 +41,11 @@ class Plan:
     copies: list[tuple[int, int]]  # Pages to copy (from, to), in order, before anything is written.
     outputs: Indices  # The rows whose logits are wanted, ascending.
     draws: Draws  # Their rows count within `outputs`.
-    attention_entropy: bool
+    attention_entropy: bool = False
+    top_logprobs: int = 0
+
+
+def empty_plan(layers: int, heads: int) -> Plan:
+    none, tau = np.zeros(0, np.int32), np.ones((layers, 0, heads), np.float32)
+    draws = Draws(np.zeros((0, 7), np.int64), np.zeros((0, 4), np.float32), none, measure=False)
+    return Plan(none, none, none, none.reshape(0, 1), tau, [], none, draws)

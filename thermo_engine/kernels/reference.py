@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from thermo_engine.checkpoint import Rope
+from thermo_engine.checkpoint import ModelConfig
 from thermo_engine.kernels.interface import ENTROPY_TOP, Backend, Projection, QKNorm, Step, rotation
 from thermo_engine.kernels.plan import Draws, Plan
 
@@ -27,9 +27,9 @@ class ReferenceBackend(Backend[Projection, ReferenceStep]):
             return weight, None
         return weight, self.vector(torch.cat([torch.zeros(len(w)) if b is None else b.float() for w, b in parts]))
 
-    def prepare(self, plan: Plan, rope: Rope) -> ReferenceStep:
+    def prepare(self, plan: Plan, config: ModelConfig) -> ReferenceStep:
         tokens, tau, *rows = map(torch.from_numpy, (plan.tokens, plan.tau, plan.positions, plan.sequences, plan.tables))
-        return ReferenceStep(*(x.to(self.device) for x in (tokens, tau, *rotation(plan.positions, rope), *rows)))
+        return ReferenceStep(*(x.to(self.device) for x in (tokens, tau, *rotation(plan.positions, config.rope), *rows)))
 
     def embed(self, tokens: Tensor, matrix: Projection) -> Tensor:
         return matrix[0][tokens].float()

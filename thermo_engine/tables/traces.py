@@ -9,7 +9,8 @@ from pathlib import Path
 from thermo_engine.tables.decoding import Source
 from thermo_engine.tables.formats import read_rows
 from thermo_engine.tables.row import Row
-from thermo_engine.voting.extraction import TASKS, THINK_CLOSE, THINK_OPEN, Task, extract_answer
+from thermo_engine.tags import THINK_CLOSE, THINK_OPEN
+from thermo_engine.voting.extraction import TASKS, Task, extract_answer
 
 _COLUMNS = ["id", "tau", "text", "answer", "traces", "problem_id", "n_tokens", "sample", "finish_reason"]
 _CUT_OFF = ("length", "max_tokens")

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from typing import Literal, get_args
 
 from thermo_engine.errors import InputError
+from thermo_engine.tags import THINK_CLOSE, THINK_OPEN
 
 Task = Literal["math", "choice", "text"]
 TASKS: tuple[Task, ...] = get_args(Task)
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 _PASSAGE = 600  # characters read after "the answer is", and the longest reply that can be a bare answer
 _ATTEMPTS = 8  # how many of the last boxes or markers are tried

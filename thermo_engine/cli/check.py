@@ -1,0 +1,112 @@
+"""`thermo-engine check`: the hardware, which back ends work on it and why the others do not."""
+
+import platform
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rich.text import Text
+
+from thermo_engine.cli import flags
+from thermo_engine.cli.terminal import print_json, safe, stdout
+from thermo_engine.errors import ThermoError
+
+if TYPE_CHECKING:
+    from thermo_engine.checkpoint import ModelConfig
+
+
+def check(
+    model: Annotated[
+        str, flags.flag(flags.MODEL, "Whose shape to test. No weights are read.", "--model", "-m")
+    ] = flags.DEFAULT_MODEL,
+    device: flags.DeviceFlag = "auto",
+    backend: Annotated[str | None, flags.flag(flags.MODEL, "Test only this one.", show_default="all")] = None,
+    dtype: flags.DtypeFlag = "auto",
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Show the hardware, and test every kernel of every back end that runs on it against the reference."""
+    from thermo_engine.checkpoint import open_checkpoint
+    from thermo_engine.kernels.choice import choose_backend
+
+    config = open_checkpoint(model, random_weights=True).config
+    choose_backend(backend or "reference", device)  # What was asked for by name must be there.
+    hardware = _hardware()
+    if not as_json:
+        stdout.print(safe("\n".join(hardware)))
+    reports = []
+    for name in [backend] if backend else _backends():
+        for report in _check(name, device, dtype, config):
+            reports.append(report)
+            if not as_json:
+                _print(report)
+    if as_json:
+        print_json({"hardware": hardware, "model": model, "backends": reports})
+    if not all(finding["passed"] for report in reports for finding in report.get("kernels", [])):
+        raise ThermoError("a kernel disagrees with the reference; --backend reference runs on any device")
+    if not any("kernels" in report for report in reports):
+        raise ThermoError("no tuned back end can run here; --backend reference runs on any device")
+
+
+def _hardware() -> list[str]:
+    import torch
+
+    from thermo_engine.kernels.machine import cpu_name, usable_cores, usable_memory
+
+    lines = [f"CPU: {cpu_name()}, {usable_cores()} cores, {usable_memory() / 2**30:.1f} GiB free"]
+    for gpu in map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available())):
+        lines.append(f"GPU: {gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.1f} GiB")
+    if len(lines) == 1:
+        lines.append(
+            "GPU: none that torch can use" + ("" if torch.version.cuda else " (this torch is built without CUDA)")
+        )
+    return [*lines, f"Python {platform.python_version()}, torch {torch.__version__}"]
+
+
+def _backends() -> list[str]:
+    from thermo_engine.kernels.choice import cpu_backends
+
+    try:
+        return [*cpu_backends(), "triton", "flash"]
+    except ThermoError:
+        return ["cpu", "triton", "flash"]
+
+
+def _check(name: str, device: str, dtype: str, config: "ModelConfig") -> Iterator[dict[str, Any]]:
+    import torch
+
+    from thermo_engine.kernels.choice import choose_backend
+    from thermo_engine.kernels.selfcheck import check_invariance, check_kernels
+
+    for each in ("bfloat16", "float32") if dtype == "auto" else (dtype,):
+        try:
+            choice = choose_backend(name, device)
+        except ThermoError as error:
+            yield {"backend": name, "unavailable": str(error)}
+            return
+        try:
+            backend = choice.make(getattr(torch, each))
+            backend.accept(config)
+        except ThermoError as error:
+            yield {"backend": name, "dtype": each, "unavailable": str(error)}
+            continue
+        kernels = check_kernels(backend, config)
+        invariance = check_invariance(backend, config) if all(finding.passed for finding in kernels) else []
+        findings = {"kernels": [*map(asdict, kernels)], "same_bits_in_any_batch": [*map(asdict, invariance)]}
+        yield {"backend": backend.name, "dtype": each, "device": str(choice.device), **findings}
+
+
+def _print(report: dict[str, Any]) -> None:
+    title = Text(f"\n{report['backend']} {report.get('dtype', '')}".rstrip() + ": ", "bold")
+    if "unavailable" in report:
+        stdout.print(Text.assemble(title, ("unavailable: ", "yellow"), safe(report["unavailable"])))
+        return
+    works = all(finding["passed"] for finding in report["kernels"])
+    stdout.print(Text.assemble(title, ("works", "green") if works else ("FAILS", "red"), f" on {report['device']}"))
+    for finding in report["kernels"]:
+        line = f"  {'ok    ' if finding['passed'] else 'FAILED'} {finding['kernel']:<31}{finding['detail']}"
+        stdout.print(safe(line, "dim" if finding["passed"] else "red"))
+    if invariance := report["same_bits_in_any_batch"]:
+        varying = [
+            f"{finding['kernel']} {finding['detail']}".strip() for finding in invariance if not finding["passed"]
+        ]
+        stdout.print(f"  The same bits in any batch: {'no, in ' + '; '.join(varying) if varying else 'yes'}")

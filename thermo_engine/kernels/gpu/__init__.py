@@ -1,0 +1,1 @@
+"""The GPU back ends: Triton kernels around cuBLAS. Importing any module here imports triton."""

@@ -1,0 +1,121 @@
+"""Paged attention with a temperature for each row and head, after the FlashAttention-2 algorithm.
+
+One kernel serves decode, a shared prefix and prefill: it walks a list of tiles from `worklist.py`, and a second kernel
+merges each row's partial results by their log-sum-exp. The list's length is read on the device, so that a captured
+launch serves any lengths.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from thermo_engine.kernels.gpu.worklist import CHUNK, NARROW, TILE_FIELDS, WIDE
+
+LOG2_E = 1.4426950408889634
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A `Work` on the device. In a graph the lists are longer than `counts` says."""
+
+    rows: slice
+    narrow: Tensor
+    wide: Tensor
+    counts: Tensor  # [2]
+    first_part: Tensor
+
+
+# A layer's τ and a span of rows start anywhere, and each new alignment would otherwise be compiled anew.
+@triton.jit(do_not_specialize_on_alignment=["TAU", "POSITIONS"])
+def attend_tiles(
+    Q, CACHE, TAU, POSITIONS, TABLES, TILES, COUNTS, FIRST_PART, PARTS, LSE, scale,
+    WHICH: tl.constexpr, FIELDS: tl.constexpr, CHUNK: tl.constexpr, PAGE: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    kv_head, m, d = tl.program_id(0), tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
+    in_head = (d < D)[None, :]
+    for index in range(tl.program_id(1), tl.load(COUNTS + WHICH), tl.num_programs(1)):
+        tile = TILES + index * FIELDS
+        row, live = tl.load(tile) + m // GROUP, m // GROUP < tl.load(tile + 1)
+        table, begin, end = TABLES + tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
+        head = kv_head * GROUP + m % GROUP
+        query = row.to(tl.int64) * HEADS + head
+
+        q = tl.load(Q + query[:, None] * D + d[None, :], mask=live[:, None] & in_head, other=0.0)
+        row_scale = scale / tl.load(TAU + query, mask=live, other=1.0)  # τ meets the scores in float32.
+        position = tl.load(POSITIONS + row, mask=live, other=0)
+        peak = tl.full([BLOCK_M], -1e30, tl.float32)  # Finite, so that a line with no visible key gives 0 and not NaN.
+        total = tl.zeros([BLOCK_M], tl.float32)
+        output = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+        for start in range(begin, end, BLOCK_N):
+            n = start + tl.arange(0, BLOCK_N)
+            inside = n < end
+            page = tl.load(table + n // PAGE, mask=inside, other=0).to(tl.int64)
+            keys = CACHE + (((page * (2 * HEADS // GROUP) + kv_head) * PAGE + n % PAGE) * D)[:, None] + d[None, :]
+            k = tl.load(keys, mask=inside[:, None] & in_head, other=0.0)
+            v = tl.load(keys + HEADS // GROUP * PAGE * D, mask=inside[:, None] & in_head, other=0.0)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * row_scale[:, None]
+            scores = tl.where(inside[None, :] & (n[None, :] <= position[:, None]), scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+            total = total * decay + tl.sum(weights, 1)
+            output = tl.dot(weights.to(v.dtype), v, output * decay[:, None], input_precision="ieee")
+            peak = new_peak
+
+        part = (tl.load(FIRST_PART + row, mask=live, other=0) + begin // CHUNK).to(tl.int64) * HEADS + head
+        total = tl.where(live, total, 1.0)
+        tl.store(LSE + part, peak + tl.log2(total), mask=live)
+        tl.store(PARTS + part[:, None] * D + d[None, :], output / total[:, None], mask=live[:, None] & in_head)
+
+
+@triton.jit
+def merge_parts(
+    PARTS, LSE, FIRST_PART, OUT,
+    HEADS: tl.constexpr, D: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    row, head, d = tl.program_id(0), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)
+    first, end = tl.load(FIRST_PART + row), tl.load(FIRST_PART + row + 1)
+    peak = tl.full([BLOCK_H], -1e30, tl.float32)
+    total = tl.zeros([BLOCK_H], tl.float32)
+    output = tl.zeros([BLOCK_H, BLOCK_D], tl.float32)
+    for start in range(first, end, BLOCK_S):
+        s = start + tl.arange(0, BLOCK_S)
+        part, live = s.to(tl.int64)[None, :] * HEADS + head[:, None], (s < end)[None, :] & (head < HEADS)[:, None]
+        lse = tl.load(LSE + part, mask=live, other=float("-inf"))
+        inside = live[:, :, None] & (d < D)[None, None, :]
+        parts = tl.load(PARTS + part[:, :, None] * D + d[None, None, :], mask=inside, other=0.0)
+        new_peak = tl.maximum(peak, tl.max(lse, 1))
+        weights, decay = tl.exp2(lse - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, 1)
+        output = output * decay[:, None] + tl.sum(parts * weights[:, :, None], 1)
+        peak = new_peak
+    out = OUT + (row.to(tl.int64) * HEADS + head)[:, None] * D + d[None, :]
+    output = output / tl.maximum(total, 1e-30)[:, None]  # A padding row has no parts, and gets 0.
+    tl.store(out, output, mask=(head < HEADS)[:, None] & (d < D)[None, :])
+
+
+def attend(
+    q: Tensor, tau: Tensor, positions: Tensor, tables: Tensor, cache: Tensor, tiles: Tiles, scratch: Tensor, out: Tensor
+) -> None:
+    """The tensors by row are those of `tiles.rows`. `scratch` is float32 [parts × heads × (size + 1)]."""
+    (rows, heads, size), (_, _, kv_heads, page_size, _) = q.shape, cache.shape
+    lse, parts = scratch.tensor_split([len(scratch) // (size + 1)])
+    block_d, scale = max(16, triton.next_power_of_2(size)), LOG2_E / size**0.5
+    # The 16-bit settings were the best of a search on an H100. Float32 must fit the 99 KiB of smaller cards.
+    # Programs beyond the list's length leave at once, but are not free, so few are launched and each may take several.
+    launches = ((tiles.narrow, NARROW, 2, 8192), (tiles.wide, WIDE, 3, 1024))
+    for which, (listed, block_m, stages, programs) in enumerate(launches):
+        block_n, stages = (32, 1) if q.dtype == torch.float32 else (64, stages)
+        if len(listed):
+            attend_tiles[kv_heads, min(len(listed), triton.cdiv(programs, kv_heads))](
+                q, cache, tau, positions, tables, listed, tiles.counts, tiles.first_part, parts, lse, scale,
+                WHICH=which, FIELDS=TILE_FIELDS, CHUNK=CHUNK, PAGE=page_size, HEADS=heads, GROUP=heads // kv_heads,
+                D=size, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d, num_warps=4, num_stages=stages,
+            )  # fmt: skip
+    merge_parts[rows, triton.cdiv(heads, 4)](
+        parts, lse, tiles.first_part, out, HEADS=heads, D=size, BLOCK_H=4, BLOCK_S=8, BLOCK_D=block_d, num_warps=4
+    )

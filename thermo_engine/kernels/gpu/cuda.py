@@ -1,0 +1,60 @@
+"""The calls that need a real CUDA device: cuBLAS's settings and graph capture."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_settings_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def without_split_k() -> Iterator[None]:
+    """So that cuBLAS sums a row's products in one order, whatever the batch. The switches are process-wide."""
+    cuda = torch.backends.cuda
+    _spend_warning()
+    with _settings_lock:
+        library, matmul = cuda.preferred_blas_library(), cuda.matmul
+        reduction = matmul.allow_bf16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction_split_k
+        try:
+            cuda.preferred_blas_library("cublaslt")
+            matmul.allow_bf16_reduced_precision_reduction = (False, False)
+            yield
+        finally:
+            matmul.allow_bf16_reduced_precision_reduction = reduction
+            cuda.preferred_blas_library(library)
+
+
+@cache
+def _spend_warning() -> None:
+    """torch warns once that choosing the library is experimental."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.backends.cuda.preferred_blas_library(torch.backends.cuda.preferred_blas_library())
+
+
+class GraphPool:
+    """Graphs that share their working memory, since only one runs at a time."""
+
+    def __init__(self) -> None:
+        self._memory: Any = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+
+    def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        # A first run compiles kernels and gives cuBLAS its workspace for this stream. Neither can be captured.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            compute()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
+            out = compute()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return out
+
+        return replay

@@ -1,0 +1,67 @@
+"""The Triton back end with flash-attn's paged kernels for attention: a second opinion, and a baseline.
+
+flash-attn 2.8 takes one scalar scale, 16-bit inputs of one dtype, head sizes that are multiples of 8, and pages of a
+multiple of 256 tokens as [pages, tokens, KV heads, size], with any strides but the last. It reads the longest
+sequence's length on the host, so this back end has no graphs.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from flash_attn import flash_attn_varlen_func
+from torch import Tensor
+
+from thermo_engine.checkpoint import ModelConfig
+from thermo_engine.errors import InputError
+from thermo_engine.kernels.gpu.backend import GpuStep, TritonBackend
+from thermo_engine.kernels.plan import Plan
+from thermo_engine.kernels.transfer import upload
+
+
+@dataclass(frozen=True)
+class FlashStep(GpuStep):
+    query_starts: Tensor  # [sequences + 1]
+    key_starts: Tensor
+    block_table: Tensor  # [sequences, most pages]
+    most_queries: int
+    most_keys: int
+
+
+class FlashBackend(TritonBackend):
+    name = "flash"
+    page_size = 256
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        if dtype == torch.float32:
+            raise InputError("--backend flash has no float32 kernels; use --dtype bfloat16")
+        super().__init__(device, dtype)
+        self.graph_sizes = ()
+        self._q_dtype = torch.float32  # So that q is rounded once, after τ.
+
+    def accept(self, config: ModelConfig) -> None:
+        if config.head_dim % 8 or config.head_dim > 256:
+            raise InputError(
+                f"--backend flash takes head sizes that are multiples of 8 up to 256, not {config.head_dim}"
+            )
+
+    def prepare(self, plan: Plan, config: ModelConfig) -> FlashStep:
+        last = np.flatnonzero(np.diff(plan.sequences, append=-1))  # Each sequence's last row.
+        queries, keys = np.diff(last, prepend=-1), plan.positions[last] + 1
+        query_starts, key_starts = (np.cumsum([0, *counts], dtype=np.int32) for counts in (queries, keys))
+        return FlashStep(
+            **vars(self._step(plan, config, len(plan.tokens), [], lambda _, values, __: upload(values, self.device))),
+            query_starts=upload(query_starts, self.device),
+            key_starts=upload(key_starts, self.device),
+            block_table=upload(plan.tables[plan.sequences[last]], self.device),
+            most_queries=int(queries.max()),
+            most_keys=int(keys.max()),
+        )
+
+    def _attend(self, q: Tensor, tau: Tensor, step: GpuStep, cache: Tensor) -> Tensor:
+        assert isinstance(step, FlashStep)
+        q, (k, v) = (q / tau[:, :, None]).to(cache.dtype), cache.transpose(2, 3).unbind(1)
+        lengths = step.query_starts, step.key_starts, step.most_queries, step.most_keys
+        # Its causal mask lines the last query up with the last key, which is what a chunk of a prefill needs.
+        out: Tensor = flash_attn_varlen_func(q, k, v, *lengths, causal=True, block_table=step.block_table)
+        return out.to(self.dtype)

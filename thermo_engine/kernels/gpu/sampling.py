@@ -1,0 +1,144 @@
+"""Sampling on the device with no sort of the vocabulary: the algorithm and random streams of `reference.choose`."""
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from thermo_engine.kernels.plan import Draws
+from thermo_engine.kernels.transfer import upload
+
+MOST_BLOCK = 16384  # With 16 warps, the best of a search on an H100.
+
+
+@triton.jit
+def load_block(SCORES, start, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    i = start + tl.arange(0, BLOCK)
+    return tl.load(SCORES + i, mask=i < VOCAB, other=float("-inf"))
+
+
+@triton.jit
+def largest(SCORES, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Infinity if any score is not finite."""
+    peaks = tl.full([BLOCK], float("-inf"), tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        x = load_block(SCORES, start, VOCAB, BLOCK)
+        sound = (tl.abs(x) < float("inf")) | (start + tl.arange(0, BLOCK) >= VOCAB)
+        peaks = tl.maximum(peaks, tl.where(sound, x, float("inf")))
+    return tl.max(peaks, 0)
+
+
+@triton.jit
+def weigh(x, peak, scale, pivot, min_p):
+    weights = tl.exp2((x - peak) * scale)
+    return tl.where((x > pivot) & (weights >= min_p), weights, 0.0)
+
+
+@triton.jit
+def locate(weights, fraction, SIZE: tl.constexpr):
+    """The first entry at which the running sum passes `fraction` of the whole, and the place within that entry.
+
+    A parallel sum may wobble by a last bit, so entries that are nothing beside the largest are ruled out by name.
+    """
+    i = tl.arange(0, SIZE)
+    running = tl.where(weights > tl.max(weights, 0) * 2e-10, tl.cumsum(weights, 0), 0.0)
+    whole = tl.max(running, 0)
+    target = fraction * whole
+    chosen = tl.min(tl.where((running > target) | (running == whole), i, SIZE - 1), 0)
+    beyond = tl.sum(tl.where(i == chosen, (running - target) / tl.maximum(weights, 1e-37), 0.0), 0)
+    return chosen, tl.minimum(tl.maximum(1 - beyond, 0.0), 1.0)
+
+
+@triton.jit
+def choose(SCORES, INTEGERS, REALS, peak, pivot, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr):
+    stream, position = tl.load(INTEGERS + 1), tl.load(INTEGERS + 2).to(tl.int32)
+    scale, top_p, min_p = 1.4426950408889634 / tl.maximum(tl.load(REALS), 1e-30), tl.load(REALS + 1), tl.load(REALS + 2)
+    zero = position * 0
+    token, attempt, total, done = zero, zero, zero.to(tl.float32), zero != 0
+    if min_p > 0:  # The nucleus is a share of the mass before min-p.
+        for start in range(0, VOCAB, BLOCK):
+            total += tl.sum(weigh(load_block(SCORES, start, VOCAB, BLOCK), peak, scale, pivot, 0.0), 0)
+    while not done:
+        masses = tl.zeros([BLOCKS], tl.float32)  # For each block, of the tokens above the pivot.
+        for start in range(0, VOCAB, BLOCK):
+            mass = tl.sum(weigh(load_block(SCORES, start, VOCAB, BLOCK), peak, scale, pivot, min_p), 0)
+            masses = tl.where(tl.arange(0, BLOCKS) == start // BLOCK, mass, masses)
+        total = tl.maximum(total, tl.sum(masses, 0))
+        done = (attempt > 0) & (tl.sum(masses, 0) < top_p * total)
+        if not done:
+            word, _, _, _ = tl.philox(stream, position, attempt, zero, zero)
+            block, fraction = locate(masses, ((word >> 9).to(tl.float32) + 0.5) / 8388608, BLOCKS)
+            weights = weigh(load_block(SCORES, block * BLOCK, VOCAB, BLOCK), peak, scale, pivot, min_p)
+            place, _fraction = locate(weights, fraction, BLOCK)
+            token = tl.minimum(block * BLOCK + place, VOCAB - 1)
+            pivot, attempt = tl.load(SCORES + token), attempt + 1
+            done = (top_p >= 1) | (pivot == peak) | (attempt > 200)  # Each round halves the mass, on average.
+    return token
+
+
+@triton.jit(do_not_specialize=["penalised", "measure"])
+def sample_rows(
+    LOGITS, SCORES, PIVOTS, INTEGERS, REALS, OUT, penalised, measure,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    draw = tl.program_id(0).to(tl.int64)
+    integers, reals = INTEGERS + draw * 7, REALS + draw * 4
+    logits = LOGITS + tl.load(integers) * VOCAB
+    scores = SCORES + tl.where(penalised != 0, draw, tl.load(integers)) * VOCAB
+    peak, token = largest(scores, VOCAB, BLOCK), tl.load(integers + 4).to(tl.int32)
+    if peak == float("inf"):
+        token = token * 0 - 1
+    elif (token < 0) & (tl.load(reals) == 0):
+        token = token * 0 + VOCAB
+        for start in range(0, VOCAB, BLOCK):
+            found = load_block(scores, start, VOCAB, BLOCK) == peak
+            token = tl.minimum(token, tl.min(tl.where(found, start + tl.arange(0, BLOCK), VOCAB), 0))
+    elif token < 0:
+        token = choose(scores, integers, reals, peak, tl.load(PIVOTS + draw), VOCAB, BLOCK, BLOCKS)
+
+    logprob, entropy = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
+    if (measure != 0) & (token >= 0):
+        own_peak, total, moment = largest(logits, VOCAB, BLOCK), logprob, logprob
+        for start in range(0, VOCAB, BLOCK):
+            below = tl.maximum(load_block(logits, start, VOCAB, BLOCK) - own_peak, -1e4)
+            total += tl.sum(tl.exp(below), 0)
+            moment += tl.sum(tl.exp(below) * below, 0)
+        logprob, entropy = tl.load(logits + token) - own_peak - tl.log(total), tl.log(total) - moment / total
+    tl.store(OUT + draw * 3, token.to(tl.float32))
+    tl.store(OUT + draw * 3 + 1, logprob)
+    tl.store(OUT + draw * 3 + 2, entropy)
+
+
+def sample(logits: Tensor, draws: Draws) -> Tensor:
+    vocab, out = logits.shape[1], logits.new_empty(len(draws.integers), 3)
+    if not len(out):
+        return out
+    integers, reals = upload(draws.integers, logits.device), upload(draws.reals, logits.device)
+    penalised = len(draws.seen) > 0
+    scores = _penalised(logits[integers[:, 0]], reals[:, 3], draws) if penalised else logits
+
+    pivots = logits.new_full((len(out),), -torch.inf)  # Only scores above its pivot can be drawn.
+    top_k = draws.integers[:, 3]
+    if len(cut := np.flatnonzero((top_k > 0) & (top_k < vocab))):
+        rows = cut if penalised else draws.integers[cut, 0]
+        which, row, k = upload(np.stack([cut, rows, top_k[cut]]), logits.device)
+        kth = scores.topk(int(top_k[cut].max())).values[row, k - 1]
+        pivots[which] = kth.nextafter(pivots[:1])
+
+    block = min(MOST_BLOCK, triton.next_power_of_2(vocab))
+    sample_rows[(len(out),)](
+        logits, scores, pivots, integers, reals, out, int(penalised), int(draws.measure),
+        VOCAB=vocab, BLOCK=block, BLOCKS=triton.next_power_of_2(triton.cdiv(vocab, block)), num_warps=16,
+    )  # fmt: skip
+    return out
+
+
+def _penalised(scores: Tensor, penalties: Tensor, draws: Draws) -> Tensor:
+    """`scores` is a copy, with a row for each draw."""
+    seen = [draws.seen[begin:end] for begin, end in draws.integers[:, 5:].tolist()]
+    pairs = np.stack([np.repeat(np.arange(len(seen)), [len(tokens) for tokens in seen]), np.concatenate(seen)])
+    draw, token = upload(pairs, scores.device)
+    before = scores[draw, token]
+    scores[draw, token] = torch.where(before > 0, before / penalties[draw], before * penalties[draw])
+    return scores
