@@ -9,7 +9,10 @@ import typer
 from thermo_engine.cli.flags import VOTING, BetaFlag, EarlyStopFlag, JsonFlag, LowFlag, ThetaFlag
 from thermo_engine.cli.terminal import print_json, print_table, print_vote, stdout
 from thermo_engine.errors import InputError
+from thermo_engine.evaluation.folder import RunFolder
+from thermo_engine.evaluation.grades import grade_run
 from thermo_engine.tables import Problem, read_problems
+from thermo_engine.tables.traces import RecordedTrace
 from thermo_engine.voting import EarlyStop, Election, Equivalence, Task, Vote, VoteRule
 
 
@@ -48,7 +51,10 @@ def vote(
 ) -> None:
     """Vote over recorded traces. With --early-stop, replay them one at a time and show the saving."""
     rule = VoteRule(method, theta, beta, low)
-    problems = read_problems(file, task, needs_tau=method == "difficulty")
+    if (folder := RunFolder(file)).exists():
+        problems = _from_run(folder, task)
+    else:
+        problems = read_problems(file, task, needs_tau=method == "difficulty")
     with ExitStack() as stack:
         equivalences = {task: stack.enter_context(Equivalence(task)) for task in {p.task for p in problems}}
         outcomes = [_replay(problem, rule, equivalences[problem.task], early_stop) for problem in problems]
@@ -62,6 +68,24 @@ def vote(
         _print_outcomes(outcomes)
     if early_stop != "off":
         stdout.print(_saving(outcomes))
+
+
+def _from_run(folder: RunFolder, task: Task | None) -> list[Problem]:
+    """Through its grades and in a fixed order, so that the votes are the report's, whichever trace ended first."""
+    manifest = folder.manifest()
+    if manifest.task == "code":
+        raise InputError(f"{folder.path} holds programs, which have no answers to vote on; see report for Pass@K")
+    if task not in (None, manifest.task):
+        raise InputError(f"{folder.path} is graded as {manifest.task}; leave out --task")
+    problems = []
+    for id_, marks in grade_run(folder).by_problem().items():
+        for method, variants in manifest.methods.items():
+            own = [mark for slot, mark in sorted(marks.items()) if slot.method == method]
+            if traces := [RecordedTrace(variants[m.variant]["tau"], m.sample, m.answer, True, m.n_tokens) for m in own]:
+                problems.append(Problem(id_, method, manifest.task, traces))
+    if not problems:
+        raise InputError(f"{folder.path} has no traces yet")
+    return problems
 
 
 def _replay(problem: Problem, rule: VoteRule, equivalence: Equivalence, early_stop: EarlyStop) -> _Outcome:

@@ -1,0 +1,134 @@
+import json
+import socket
+import time
+
+import psutil
+import pytest
+
+from tests.scripted import script_replies
+from thermo_engine import InputError, Report, evaluate
+from thermo_engine.evaluation import sandbox as limits
+from thermo_engine.evaluation.problems import CodeTest
+from thermo_engine.evaluation.programs import extract_code, passes_all
+from thermo_engine.evaluation.sandbox import Sandbox
+
+STUB = 'import math\n\ndef double(x):\n    """Twice x."""\n'
+TEST = CodeTest(STUB, "def check(f):\n    assert f(2) == 4\n", "double")
+RIGHT, WRONG = "def double(x):\n    return math.floor(2 * x)\n", "def double(x):\n    return 0\n"
+
+
+@pytest.fixture(params=["process", "bubblewrap"])
+def sandbox(request, monkeypatch):
+    if request.param == "process":
+        monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(limits, "CPU_SECONDS", 1)
+    if (sandbox := Sandbox()).isolation != request.param:
+        pytest.skip("needs bubblewrap, and leave to make namespaces")
+    return sandbox
+
+
+def verdicts(sandbox, texts, test=TEST):
+    return list(passes_all(sandbox, [(extract_code(text, test.entry_point), test) for text in texts]))
+
+
+def test_the_program_is_found_however_the_reply_is_laid_out():
+    replies = {
+        RIGHT: True,
+        "    return 2 * x\n": True,
+        "```python\nreturn 2 * x\n```": True,
+        f"```python\n{WRONG}```\nNo, rather:\n```python\n{RIGHT}```\nUse:\n```\ndouble(\n```": True,
+        f"<think>```python\n{WRONG}```</think><answer>\n```py\n{RIGHT}```\n</answer>": True,
+        "1. Write:\n   ```python\n   def double(x):\n       return 2 * x\n   ```": True,
+        f"Cut off:\n```python\n{RIGHT}": True,
+        f"from __future__ import annotations\n{RIGHT}\nif __name__ == '__main__':\n    input()": True,
+        f"<think>```python\n{RIGHT}```": False,
+        WRONG: False,
+        "I cannot.": False,
+        "": False,
+    }
+    assert verdicts(Sandbox(), replies) == list(replies.values())
+
+
+def test_misbehaving_code_is_wrong_and_the_next_still_runs(sandbox):
+    faults = [
+        "while True: pass",
+        "import sys; sys.exit(0)",
+        "import os; os._exit(0)",
+        "import os; os.fork()",
+        "import subprocess, sys; subprocess.run([sys.executable, '-c', ''])",
+        "print('x' * 2_000_000)",
+        "open('big', 'w').write('x' * 2_000_000)",
+        "import sys; sys.stdin.read()",
+        "bytes(2 << 30)",
+    ]
+    harmless = "print('hello'); open('note', 'w').write('x'); import collections, decimal, hashlib, random"
+    assert verdicts(sandbox, [RIGHT + line for line in [*faults, harmless]]) == [False] * len(faults) + [True]
+    assert not [child for child in psutil.Process().children() if "-S" in child.cmdline()]
+
+
+def test_sleeping_code_meets_the_clock(sandbox, monkeypatch):
+    monkeypatch.setattr(limits, "CLOCK_SECONDS", 1)
+    began = time.monotonic()
+    assert not sandbox.passes(["import signal, time; signal.alarm(0); time.sleep(20)"])
+    assert time.monotonic() - began < 10
+
+
+def test_code_has_a_clean_environment_and_a_fresh_folder(sandbox, monkeypatch):
+    monkeypatch.setenv("MY_SETTING", "1")
+    check = "import os; assert 'MY_SETTING' not in os.environ and not os.path.exists('note'); open('note', 'w')"
+    assert [sandbox.passes([check]), sandbox.passes([check])] == [True, True]
+
+
+def test_only_bubblewrap_hides_files_and_the_network(sandbox, tmp_path):
+    (tmp_path / "mine").write_text("mine")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        attempts = [
+            f"open({str(tmp_path / 'mine')!r}).read()",
+            f"import socket; socket.socket().connect({server.getsockname()})",
+        ]
+        assert [sandbox.passes([attempt]) for attempt in attempts] == [sandbox.isolation == "process"] * 2
+
+
+@pytest.fixture(scope="module")
+def humaneval(shared):
+    rows = map(json.loads, (shared / "data/humaneval.jsonl").read_text().splitlines())
+    return {row["task_id"]: (row, CodeTest(row["prompt"], row["test"], row["entry_point"])) for row in rows}
+
+
+def test_all_canonical_solutions_pass(humaneval):
+    attempts = [(extract_code(row["canonical_solution"], test.entry_point), test) for row, test in humaneval.values()]
+    assert list(passes_all(Sandbox(), attempts)) == [True] * 164
+
+
+def test_verdicts_agree_with_recorded_labels(humaneval, shared):
+    rows = list(map(json.loads, (shared / "data/traces/humaneval_completions.jsonl").read_text().splitlines()))
+    tests = [humaneval[row["problem_id"]][1] for row in rows]
+    attempts = [(extract_code(row["text"], test.entry_point), test) for row, test in zip(rows, tests, strict=True)]
+    agreed = [row["label"] == passed for row, passed in zip(rows, passes_all(Sandbox(), attempts), strict=True)]
+    assert sum(agreed) >= 0.99 * len(rows)
+
+
+def test_a_run_of_code_needs_leave_and_says_its_isolation(tiny, tmp_path, monkeypatch, command):
+    row = {"prompt": STUB, "test": TEST.test, "entry_point": "double"}
+    (file := tmp_path / "code.jsonl").write_text(json.dumps(row))
+    options = {"out": tmp_path / "run", "task": "code", "methods": "rs", "tau": "1", "n": 4, "device": "cpu"}
+    with pytest.raises(InputError, match="--allow-code-execution"):
+        evaluate(file, tiny("llama"), **options)
+    script_replies(monkeypatch, lambda index: WRONG if index else RIGHT)
+    report = evaluate(file, tiny("llama"), allow_code_execution=True, **options)
+    assert (report.tables["pass_at_k"][0]["pass_at_1"], report.tables["votes"]) == (0.25, [])
+    assert report.runs[0]["isolation"] == [Sandbox().isolation]
+
+    (tmp_path / "run/grades.jsonl").unlink()
+    assert "4 programs are not graded" in Report(tmp_path / "run").runs[0]["notes"][0]
+    assert command("grade", tmp_path / "run")[0] == command("vote", tmp_path / "run")[0] == 2
+    assert command("grade", tmp_path / "run", "--allow-code-execution")[1] == "1 of 4 correct (25.0%).\n"
+
+    file.write_text(json.dumps([row | {"text": RIGHT}, row | {"text": ""}]))
+    assert command("grade", file, "--task", "code")[:2] == (2, "")
+    _, out, err = command("grade", file, "--task", "code", "--json", "--allow-code-execution")
+    assert list(map(json.loads, out.splitlines())) == [
+        {"answer": RIGHT, "correct": True},
+        {"answer": None, "correct": False},
+    ]
+    assert "solation" in err

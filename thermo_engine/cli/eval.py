@@ -1,0 +1,120 @@
+"""`thermo-engine eval`: its flags, and the dry run."""
+
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from thermo_engine.cli import flags
+from thermo_engine.cli.flags import PROMPT, SAMPLING, SWEEP, flag
+from thermo_engine.cli.terminal import print_json, stdout, warn
+from thermo_engine.evaluation.experiment import Experiment
+from thermo_engine.evaluation.problems import GradedTask
+
+if TYPE_CHECKING:
+    from thermo_engine.evaluation.forecast import Forecast
+
+PROBLEMS = "Problems"
+
+
+def evaluate(
+    context: typer.Context,
+    benchmark: Annotated[
+        str,
+        typer.Argument(
+            metavar="BENCHMARK|FILE",
+            help="gsm8k, math500, aime24, aime25, hmmt, gpqa, humaneval, or a file with problem and answer columns.",
+        ),
+    ],
+    out: Annotated[str | None, flag(None, "The run's folder. The same command resumes it.", metavar="RUN")] = None,
+    dry_run: Annotated[bool, flag(None, "Show the traces, tokens and memory needed, and stop.", "--dry-run")] = False,
+    as_json: Annotated[bool, flag(None, "Print the report, or the dry run, as JSON.", "--json")] = False,
+    data: Annotated[str | None, flag(PROBLEMS, "A local copy of the benchmark.", metavar="FILE")] = None,
+    limit: Annotated[int | None, flag(PROBLEMS, "Take only the first so many problems.")] = None,
+    task: Annotated[GradedTask | None, flag(PROBLEMS, "How your own file is graded.", show_default="math")] = None,
+    allow_code_execution: flags.AllowCodeFlag = False,
+    model: flags.ModelFlag = flags.DEFAULT_MODEL,
+    revision: flags.RevisionFlag = None,
+    device: flags.DeviceFlag = "auto",
+    backend: flags.BackendFlag = "auto",
+    dtype: flags.DtypeFlag = "auto",
+    kv_cache: flags.KvCacheFlag = None,
+    threads: flags.ThreadsFlag = None,
+    random_weights: flags.RandomWeightsFlag = False,
+    workers: flags.WorkersFlag = None,
+    ray_address: flags.RayAddressFlag = None,
+    methods: Annotated[
+        str,
+        flag(
+            SWEEP,
+            "Any of rs (plain sampling), dts (a sweep of the sampling temperature), ats (a sweep of τ), "
+            "layerwise and headwise (random τ maps). Each gets as many traces.",
+        ),
+    ] = "rs,dts,ats",
+    n: Annotated[int, flag(SWEEP, "Samples of each variant; rs gets as many as a whole sweep.", "-n")] = Experiment.n,
+    tau: Annotated[
+        str | None, flag(SWEEP, "What ats sweeps: a list, a range or a file of maps.", show_default="0.9:1.1:0.02")
+    ] = None,
+    temperature: Annotated[
+        str | None,
+        flag(
+            SWEEP, "A list or range for dts to sweep, or a number for the others.", show_default="0.2:1.2:0.1 and 0.8"
+        ),
+    ] = None,
+    tau_from: flags.TauFromFlag = "prompt",
+    seed: flags.SeedFlag = None,
+    paired: flags.PairedFlag = False,
+    top_p: flags.TopPFlag = Experiment.top_p,
+    top_k: flags.TopKFlag = Experiment.top_k,
+    min_p: flags.MinPFlag = Experiment.min_p,
+    repetition_penalty: flags.RepetitionPenaltyFlag = Experiment.repetition_penalty,
+    max_tokens: flags.MaxTokensFlag = None,
+    stop: Annotated[list[str] | None, flag(SAMPLING, "End a trace before this text. May be repeated.")] = None,
+    instruction: Annotated[
+        str | None, flag(PROMPT, "Text to follow each problem.", show_default="the benchmark's; none for a file")
+    ] = None,
+    raw: flags.RawFlag = False,
+    system: flags.SystemFlag = None,
+    think: flags.ThinkFlag = None,
+    thinking_budget: flags.ThinkingBudgetFlag = None,
+) -> None:
+    """Compare sampling methods on a benchmark or your own problems, in a run that can be resumed."""
+    from thermo_engine.cli.eval_progress import EvalProgress
+    from thermo_engine.cli.grade import grade_folder
+    from thermo_engine.cli.report import print_report
+    from thermo_engine.evaluation.forecast import forecast
+    from thermo_engine.evaluation.planning import make_plan
+    from thermo_engine.evaluation.report import Report
+    from thermo_engine.evaluation.running import run_experiment
+
+    experiment = Experiment(**{field.name: context.params[field.name] for field in fields(Experiment)})
+    if dry_run:
+        _print_forecast(forecast(make_plan(experiment)), as_json)
+        return
+    try:
+        with EvalProgress() as progress:
+            folder = run_experiment(experiment, progress)
+        grade_folder(folder, allow_code_execution)
+    except KeyboardInterrupt:
+        warn("interrupted; the traces that had ended are kept, and the same command resumes")
+        raise
+    print_report(Report(folder.path), as_json)
+
+
+def _print_forecast(forecast: "Forecast", as_json: bool) -> None:
+    if as_json:
+        print_json(asdict(forecast))
+        return
+    each = forecast.traces // forecast.problems // len(forecast.methods)
+    stdout.print(
+        f"Traces:   {forecast.traces:,} ({forecast.problems:,} problems, {each:,} each of "
+        f"{', '.join(forecast.methods)}); {forecast.traces_to_make:,} still to make\n"
+        f"Tokens:   at most {forecast.most_tokens:,}\n"
+        f"Memory:   {_size(forecast.weights_bytes)} of weights, in {forecast.dtype}\n"
+        f"KV cache: at least {_size(forecast.kv_bytes_per_trace)}, for the longest trace; "
+        f"at most {_size(forecast.kv_bytes_per_problem)} for a whole problem at once"
+    )
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

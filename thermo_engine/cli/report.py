@@ -1,0 +1,95 @@
+"""`thermo-engine report`: its flags, and the report as the terminal shows it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from thermo_engine.cli.flags import flag
+from thermo_engine.cli.terminal import print_json, print_table, safe, stderr, stdout
+from thermo_engine.errors import InputError
+
+if TYPE_CHECKING:
+    from thermo_engine.evaluation.report import Report
+
+
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Folders made by eval, finished or not.")],
+    html: Annotated[
+        Path | None, flag(None, "Also write one page with the tables, charts and traces.", metavar="FILE")
+    ] = None,
+    export: Annotated[
+        Path | None, flag(None, "Also write each table here, as CSV and as Markdown.", metavar="FOLDER")
+    ] = None,
+    problem: Annotated[str | None, flag(None, "Print this problem's traces instead.", metavar="ID")] = None,
+    as_json: Annotated[bool, flag(None, "Print JSON.", "--json")] = False,
+) -> None:
+    """Show Pass@K, votes and paired differences for runs, with 95% intervals. It needs no model."""
+    from thermo_engine.evaluation.report import Report
+
+    if problem is not None:
+        if html or export or len(runs) > 1:
+            raise InputError("--problem prints the traces of one RUN; leave out other runs, --html and --export")
+        _print_problem(runs[0], problem, as_json)
+        return
+    made = Report(*runs)
+    if html:
+        made.save_html(html)
+    if export:
+        made.export(export)
+    print_report(made, as_json)
+    for path in filter(None, (html, export)):
+        stderr.print(safe(f"Wrote {path}", "dim"))
+
+
+def print_report(made: "Report", as_json: bool) -> None:
+    from thermo_engine.evaluation.report.summary import describe
+    from thermo_engine.evaluation.report.tables import TABLES
+
+    if as_json:
+        print_json(made.to_dict())
+        return
+    for run in made.runs:
+        _paragraph(safe(run["run"], "bold", one_line=True) + Text(": ") + safe(describe(run), one_line=True))
+    for name, rows in made.tables.items():
+        if rows and (table := TABLES[name]).brief:
+            columns = table.shown_columns(rows, len(made.runs) > 1)
+            stdout.print()
+            _paragraph(Text.assemble((f"{table.title}. ", "bold"), (table.note, "dim")))
+            numeric = [column.header for column in columns if column.kind != "text"]
+            print_table(stdout, [c.header for c in columns], ([c.show(row) for c in columns] for row in rows), numeric)
+    stdout.print()
+    for run in made.runs:
+        for text, style in ((run["finding"], "bold"), *((note, "yellow") for note in run["notes"])):
+            if text:
+                _paragraph(safe(f"{run['run']}: {text}" if len(made.runs) > 1 else text, style, one_line=True))
+
+
+def _paragraph(text: Text) -> None:
+    stdout.print(text, soft_wrap=not stdout.is_terminal)
+
+
+def _print_problem(folder: str, id: str, as_json: bool) -> None:
+    from thermo_engine.evaluation.folder import RunFolder
+    from thermo_engine.evaluation.grades import grade_run
+    from thermo_engine.evaluation.report.reading import in_order, question, text_of, trace_record
+
+    run = grade_run(RunFolder(folder))
+    if id not in (found := run.by_problem()):
+        examples = f"; its ids begin {', '.join(list(found)[:3])}" if found else ""
+        raise InputError(f"{folder} has no graded trace of a problem {id!r}{examples}")
+    if not as_json:
+        gold = run.problems[id].gold
+        stdout.print(safe(question(run.problems[id]) + (f"\nGold answer: {gold}" if gold else ""), "bold"))
+    for mark in in_order(run, found[id].values()):
+        trace = trace_record(run, mark)
+        trace["text"] = text_of(run, mark)
+        if as_json:
+            print_json(trace)
+            continue
+        title = "{method}, τ {tau:g}, temperature {temperature:g}, sample {sample}, {n_tokens} tokens".format(**trace)
+        title += (", cut off" if mark.finish_reason == "length" else "") + (": right" if mark.correct else ": wrong")
+        stdout.print()
+        stdout.print(safe(title + (f" ({mark.answer})" if mark.answer else ""), "green" if mark.correct else "red"))
+        stdout.print(safe(trace["text"].strip()))

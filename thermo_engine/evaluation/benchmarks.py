@@ -1,0 +1,160 @@
+"""Turns a benchmark's name, or a file of the user's own, into problems."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from pathlib import Path
+
+from thermo_engine.errors import InputError
+from thermo_engine.evaluation.problems import CodeTest, GradedTask, Problem, ProblemSet, required
+from thermo_engine.tables import Row, read_prompts, read_rows
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    repo: str
+    file: str
+    revision: str
+    task: GradedTask
+    id_column: str | None  # With none, a problem's id is its place from 0.
+
+
+_PARQUET = "data/train-00000-of-00001.parquet"
+BENCHMARKS = {
+    "gsm8k": Benchmark(
+        "openai/gsm8k", "main/test-00000-of-00001.parquet", "740312add88f781978c0658806c59bc2815b9866", "math", None
+    ),
+    "math500": Benchmark(
+        "HuggingFaceH4/MATH-500", "test.jsonl", "6e4ed1a2a79af7d8630a6b768ec859cb5af4d3be", "math", "unique_id"
+    ),
+    "aime24": Benchmark("HuggingFaceH4/aime_2024", _PARQUET, "2fe88a2f1091d5048c0f36abc874fb997b3dd99a", "math", "id"),
+    "aime25": Benchmark(
+        "MathArena/aime_2025", _PARQUET, "c94da77eb22bbd6439e62a323bec18493a421302", "math", "problem_idx"
+    ),
+    "hmmt": Benchmark(
+        "MathArena/hmmt_feb_2025", _PARQUET, "6fdc4277120810ff75aa22d2d5489b91f7a262a1", "math", "problem_idx"
+    ),
+    "gpqa": Benchmark(
+        "Idavidrein/gpqa", "gpqa_diamond.csv", "633f5ee89ab8ad4522a9f850766b73f62147ffdd", "choice", "Record ID"
+    ),
+    "humaneval": Benchmark(
+        "openai/openai_humaneval",
+        "openai_humaneval/test-00000-of-00001.parquet",
+        "7dce6050a7d6d172f3cc5c32aa97f52fa1a2e544",
+        "code",
+        "task_id",
+    ),
+}
+
+# These are part of a run's data hash: rewording one stops earlier runs from resuming.
+INSTRUCTIONS = {
+    "math": "Work through the problem step by step, and end with your final answer in \\boxed{}.",
+    "choice": "Work through the question step by step, and end with the letter of your choice in \\boxed{}.",
+    "code": "Complete this Python function. Reply with the whole function in one code block.",
+}
+
+_CHOICES = ("Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3")
+_COLUMNS = {
+    "math": ["problem", "question", "prompt", "answer", "gold", "level"],
+    "choice": ["Question", *_CHOICES],
+    "code": ["prompt", "test", "entry_point", "task_id", "id"],
+}
+
+
+def load_problems(
+    name: str | os.PathLike[str],
+    *,
+    seed: int,
+    data: str | os.PathLike[str] | None = None,
+    task: GradedTask | None = None,
+    instruction: str | None = None,
+    raw: bool = False,
+) -> ProblemSet:
+    """`instruction` follows each problem. By default a benchmark has its own, and a file is sent as it is written."""
+    if benchmark := BENCHMARKS.get(name.lower()) if isinstance(name, str) else None:
+        name = str(name).lower()
+        if task not in (None, benchmark.task):
+            raise InputError(f"{name} is graded as {benchmark.task}; leave out --task")
+        task, file = benchmark.task, _fetch(benchmark) if data is None else Path(data).expanduser()
+        source = f"{benchmark.repo}@{benchmark.revision}" if data is None else file.name
+        problems = list(_from_rows(file, task, benchmark.id_column, seed))
+        if instruction is None and not (raw and task == "code"):
+            instruction = INSTRUCTIONS[task]
+    else:
+        file, task = _own_file(name, data), task or "math"
+        name, source = file.stem, file.name
+        problems = list(_from_rows(file, task, "task_id", seed) if task == "code" else _from_prompts(file))
+    return ProblemSet(name, task, source, [_instructed(problem, instruction) for problem in problems])
+
+
+def _fetch(benchmark: Benchmark) -> Path:
+    from thermo_engine.evaluation.hub import fetch  # Slow to import.
+
+    return fetch(benchmark.repo, benchmark.file, benchmark.revision)
+
+
+def _own_file(name: str | os.PathLike[str], data: object) -> Path:
+    file = Path(name).expanduser()
+    if not file.is_file():
+        close = get_close_matches(str(name).lower(), BENCHMARKS, 1)
+        raise InputError(
+            f"{os.fspath(name)!r} is neither a file nor a benchmark ({', '.join(BENCHMARKS)})"
+            + (f"; did you mean {close[0]}?" if close else "")
+        )
+    if data is not None:
+        raise InputError("--data is for a local copy of a named benchmark; with a file of your own, leave it out")
+    return file
+
+
+def _from_prompts(file: Path) -> Iterator[Problem]:
+    rows = read_rows(file, [*_COLUMNS["math"], "messages", "id"], lines_are="prompt")
+    for prompt, row in zip(read_prompts(file), rows, strict=True):
+        if prompt.gold is None:
+            raise row.missing("answer", "gold")
+        yield Problem(prompt.id, prompt.prompt, prompt.gold, _level(row))
+
+
+def _from_rows(file: Path, task: GradedTask, id_column: str | None, seed: int) -> Iterator[Problem]:
+    taken: set[str] = set()
+    for row in read_rows(file, _COLUMNS[task]):
+        id_ = ((id_column and row.text(id_column, "id")) or str(len(taken))).strip()
+        if id_ in taken:
+            raise row.error(f"the id {id_!r} is already taken; give each row its own")
+        taken.add(id_)
+        if task == "code":
+            code = CodeTest.from_row(row)
+            yield Problem(id_, code.stub, level=_level(row), code=code)
+        elif task == "choice":
+            yield _shuffled(id_, row, seed)
+        elif (gold := row.answer("answer", "gold")) is None:
+            raise row.missing("answer")
+        else:
+            question = required(row, "problem", "question", "prompt").strip()
+            yield Problem(id_, question, gold.rpartition("####")[2].strip(), _level(row))
+
+
+def _shuffled(id_: str, row: Row, seed: int) -> Problem:
+    """The order is a hash of the seed and the question, so it depends on no other row and on no library's version."""
+    question, choices = required(row, "Question").strip(), [required(row, name).strip() for name in _CHOICES]
+    order = sorted(range(4), key=lambda index: hashlib.sha256(ascii((seed, index, question)).encode()).digest())
+    lines = [f"{letter}) {choices[index]}" for letter, index in zip("ABCD", order, strict=True)]
+    return Problem(id_, "\n".join([question, "", *lines]), "ABCD"[order.index(0)])
+
+
+def _level(row: Row) -> str | None:
+    return (row.text("level") or "").strip() or None
+
+
+def _instructed(problem: Problem, instruction: str | None) -> Problem:
+    if not instruction:
+        return problem
+    prompt = problem.prompt
+    if problem.code:
+        return replace(problem, prompt=f"```python\n{problem.code.stub.strip()}\n```\n\n{instruction}")
+    if isinstance(prompt, str):
+        return replace(problem, prompt=f"{prompt}\n\n{instruction}")
+    if not isinstance(last := prompt[-1], dict):
+        raise InputError(f"problem {problem.id} is given as token ids; leave out --instruction")
+    return replace(problem, prompt=[*prompt[:-1], last | {"content": f"{last['content']}\n\n{instruction}"}])

@@ -1,0 +1,180 @@
+"""A run folder's files. Any number of readers may look on while its one writer appends."""
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from thermo_engine.errors import InputError, ThermoError
+from thermo_engine.evaluation.manifest import Manifest, Slot
+from thermo_engine.evaluation.problems import Problem, ProblemSet
+
+MANIFEST, PROBLEMS, TRACES, GRADES = "manifest.json", "problems.jsonl", "traces.jsonl", "grades.jsonl"
+
+_FIELDS = {"id": str, "method": str, "variant": int, "sample": int, "text": str, "finish_reason": str, "n_tokens": int}
+_SYNC_SECONDS = 5.0
+_BLOCK = 1 << 16
+
+
+class StoredTrace(NamedTuple):
+    row: dict[str, Any]
+    start: int  # Its line's bytes in traces.jsonl.
+    end: int
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(self.row["method"], self.row["variant"], self.row["sample"])
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+
+    def exists(self) -> bool:
+        return os.path.isfile(self.path / MANIFEST)
+
+    def manifest(self) -> Manifest:
+        if not self.exists():
+            raise InputError(f"{self.path} is not a run: it has no {MANIFEST}; give the folder that was eval's --out")
+        return Manifest.read(self.path / MANIFEST)
+
+    def problems(self) -> dict[str, Problem]:
+        path = self.path / PROBLEMS
+        try:
+            problems = [Problem.from_dict(json.loads(line)) for line in path.read_bytes().splitlines()]
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{path} is missing or damaged; delete it and repeat the eval command") from error
+        return {problem.id: problem for problem in problems}
+
+    def traces(self, start: int = 0) -> Iterator[StoredTrace]:
+        """From byte `start`. A last line with no end is still being written, or never will be, and is not a trace."""
+        path = self.path / TRACES
+        try:
+            with path.open("rb") as file:
+                file.seek(start)
+                for line in file:
+                    if not line.endswith(b"\n"):
+                        return
+                    if not line.isspace():
+                        yield StoredTrace(self._parse(line, start), start, start + len(line))
+                    start += len(line)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+    def damage(self, offset: int, cause: str) -> InputError:
+        path, number = self.path / TRACES, 1
+        with path.open("rb") as file:
+            while (offset := offset - len(line := file.readline())) >= 0 and line:
+                number += 1
+        return InputError(f"{path}, line {number}: {cause}; delete that line, and eval will make whatever is missing")
+
+    def replace(self, name: str, chunks: Iterable[bytes]) -> None:
+        """A reader, or a crash, meets the old file or the new one."""
+        partial = self.path / f".{name}.{os.getpid()}.partial"
+        try:
+            with partial.open("wb") as file:
+                file.writelines(chunks)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path / name)
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+    def _parse(self, line: bytes, offset: int) -> dict[str, Any]:
+        with suppress(ValueError):
+            row = json.loads(line)
+            if isinstance(row, dict) and all(isinstance(row.get(name), kind) for name, kind in _FIELDS.items()):
+                return row
+        raise self.damage(offset, "not a whole trace")
+
+
+class RunWriter:
+    """Holds the folder's lock, which the system frees however the process ends."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self._synced = folder, time.monotonic()
+        check_usable(folder)
+        try:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            self._file = os.open(folder.path / TRACES, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        except OSError as error:
+            raise InputError(f"--out {folder.path} cannot be written: {error.strerror}") from None
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(self._file)
+            if isinstance(error, BlockingIOError):
+                raise InputError(f"another eval is writing to {folder.path}; wait, or give another --out") from None
+            raise InputError(f"--out {folder.path} cannot be locked ({error.strerror}); use another disk") from None
+
+    def begin(self, manifest: Manifest, problems: ProblemSet) -> None:
+        """The manifest comes last: until it is there, the folder is not a run."""
+        with self._explained():
+            self._drop_torn_line()
+            if not (self._folder.exists() and (self._folder.path / PROBLEMS).exists()):
+                self._folder.replace(PROBLEMS, [problems.lines])
+            self._folder.replace(MANIFEST, [manifest.to_bytes()])
+
+    def append(self, row: dict[str, Any]) -> None:
+        line = json.dumps(row, separators=(",", ":")).encode() + b"\n"
+        with self._explained():
+            try:
+                while line:
+                    line = line[os.write(self._file, line) :]
+            except BaseException:
+                self._drop_torn_line()
+                raise
+            if time.monotonic() - self._synced > _SYNC_SECONDS:
+                os.fsync(self._file)
+                self._synced = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._explained():
+            try:
+                os.fsync(self._file)
+            finally:
+                os.close(self._file)
+
+    def _drop_torn_line(self) -> None:
+        end = size = os.fstat(self._file).st_size
+        while end:
+            start = max(0, end - _BLOCK)
+            end = start + os.pread(self._file, end - start, start).rfind(b"\n") + 1
+            if end > start:
+                break
+        if end < size:
+            os.ftruncate(self._file, end)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ThermoError(
+                f"cannot write to {self._folder.path}: {error.strerror}. "
+                "The traces so far are safe; make room, and the same command will resume"
+            ) from error
+
+
+def check_usable(folder: RunFolder) -> None:
+    """A new run needs a folder with nothing in it that it could overwrite or be mixed with."""
+    path = folder.path
+    if os.path.isfile(path):
+        raise InputError(f"--out {path} is a file; name a folder")
+    if folder.exists():
+        return
+    traces = path / TRACES
+    if os.path.isfile(traces) and traces.stat().st_size:
+        raise InputError(f"--out {path} holds {TRACES} with no {MANIFEST}; give another --out")
+    # A start that was cut short leaves problems beside an empty traces.jsonl.
+    for name in () if os.path.isfile(traces) else (PROBLEMS, GRADES):
+        if os.path.exists(path / name):
+            raise InputError(f"--out {path} holds a {name} that is not a run's; give another --out")

@@ -1,0 +1,153 @@
+"""Marks a run's traces, and keeps the marks in grades.jsonl, so that a report reads no text and parses no answer."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+from thermo_engine.errors import InputError
+from thermo_engine.evaluation.folder import GRADES, RunFolder, StoredTrace
+from thermo_engine.evaluation.manifest import Manifest, Slot
+from thermo_engine.evaluation.problems import Problem
+from thermo_engine.evaluation.programs import extract_code, passes_all
+from thermo_engine.evaluation.sandbox import Sandbox
+from thermo_engine.voting import Equivalence, extract_answer, is_correct
+
+_CODE_BATCH = 256
+
+
+class Mark(NamedTuple):
+    """A row of grades.jsonl."""
+
+    id: str
+    method: str
+    variant: int
+    sample: int
+    answer: str | None
+    correct: bool
+    pool: int | None  # Within a problem, equal for answers that mean the same.
+    finish_reason: str
+    n_tokens: int
+    offset: int  # Of its line in traces.jsonl.
+    isolation: str | None = None  # What its code ran under.
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(self.method, self.variant, self.sample)
+
+
+@dataclass
+class GradedRun:
+    folder: RunFolder
+    manifest: Manifest
+    problems: dict[str, Problem]
+    marks: list[Mark] = field(default_factory=list)
+    ungraded: int = 0  # Programs that there was no leave to run.
+
+    def by_problem(self) -> dict[str, dict[Slot, Mark]]:
+        """In the order of the problems. Where a slot was stored twice, as by joining files, the first counts."""
+        found: dict[str, dict[Slot, Mark]] = {id: {} for id in self.problems}
+        slots: dict[Slot, Slot] = {}
+        for mark in self.marks:
+            found[mark.id].setdefault(slots.setdefault(mark.slot, mark.slot), mark)
+        return {id: marks for id, marks in found.items() if marks}
+
+
+def grade_run(
+    folder: RunFolder,
+    sandbox: Sandbox | None = None,
+    *,
+    afresh: bool = False,
+    on_mark: Callable[[int], object] = lambda count: None,
+) -> GradedRun:
+    """Marks what has no mark yet. Code is marked only with a `sandbox`."""
+    manifest = folder.manifest()
+    run = GradedRun(folder, manifest, folder.problems())
+    run.marks, end = ([], 0) if afresh else _stored_marks(run)
+    stored, traces = len(run.marks), _checked(run, end)
+    if manifest.task == "code" and sandbox is None:
+        run.ungraded = sum(1 for _ in traces)
+        return run
+    try:
+        for mark in _mark_code(run, traces, sandbox) if sandbox and manifest.task == "code" else _mark(run, traces):
+            run.marks.append(mark)
+            on_mark(len(run.marks))
+    finally:
+        if len(run.marks) > stored:
+            with suppress(OSError):  # A folder that cannot be written only costs this work again.
+                folder.replace(GRADES, map(_line, run.marks))
+    return run
+
+
+def _line(mark: Mark) -> bytes:
+    row = {name: value for name, value in mark._asdict().items() if value is not None or name != "isolation"}
+    return json.dumps(row, separators=(",", ":")).encode() + b"\n"
+
+
+def _stored_marks(run: GradedRun) -> tuple[list[Mark], int]:
+    """And where their traces end. Marks that no longer line up with the traces are dropped."""
+    with (
+        suppress(OSError, ValueError, TypeError, LookupError, StopIteration),
+        (run.folder.path / GRADES).open() as file,
+    ):
+        marks = [Mark(**json.loads(line)) for line in file]
+        last, trace = marks[-1], next(run.folder.traces(marks[-1].offset))
+        lines_up = (trace.row["id"], trace.slot, trace.row["n_tokens"]) == (last.id, last.slot, last.n_tokens)
+        if lines_up and all(mark.id in run.problems for mark in marks):
+            return marks, trace.end
+    return [], 0
+
+
+def _checked(run: GradedRun, start: int) -> Iterator[StoredTrace]:
+    for trace in run.folder.traces(start):
+        method, variant, _ = trace.slot
+        if trace.row["id"] not in run.problems or not 0 <= variant < len(run.manifest.methods.get(method, ())):
+            raise run.folder.damage(trace.start, "a trace of a problem or variant that is not this run's")
+        yield trace
+
+
+def _mark(run: GradedRun, traces: Iterator[StoredTrace]) -> Iterator[Mark]:
+    task = run.manifest.task
+    assert task != "code"
+    known: dict[str, dict[str, tuple[bool, int | None]]] = defaultdict(dict)  # By problem and answer.
+    for mark in run.marks:
+        if mark.answer is not None:
+            known[mark.id][mark.answer] = mark.correct, mark.pool
+    pools: dict[str, dict[Hashable, int | None]] = {}
+    with Equivalence(task) as equivalence:
+        for trace in traces:
+            row, id = trace.row, trace.row["id"]
+            thinking, ending = bool(row.get("thinking")), row["finish_reason"]
+            answer = extract_answer(row["text"], task, thinking=thinking, truncated=ending == "length")
+            if answer is None or ending == "error":
+                yield _new_mark(trace, None, False, None)
+                continue
+            if answer not in known[id]:
+                if (gold := run.problems[id].gold) is None:
+                    raise InputError(f"{run.folder.path}: problem {id} has no gold answer")
+                if id not in pools:
+                    pools[id] = {equivalence.key(seen): pool for seen, (_, pool) in known[id].items()}
+                pool = pools[id].setdefault(equivalence.key(answer), len(known[id]))
+                known[id][answer] = is_correct(answer, gold, equivalence), pool
+            yield _new_mark(trace, answer, *known[id][answer])
+
+
+def _mark_code(run: GradedRun, traces: Iterator[StoredTrace], sandbox: Sandbox) -> Iterator[Mark]:
+    while batch := list(islice(traces, _CODE_BATCH)):
+        attempts = []
+        for row, _, _ in batch:
+            if (test := run.problems[row["id"]].code) is None:
+                raise InputError(f"{run.folder.path}: problem {row['id']} has no test")
+            code = extract_code(row["text"], test.entry_point, thinking=bool(row.get("thinking")))
+            attempts.append((None if row["finish_reason"] == "error" else code, test))
+        with closing(passes_all(sandbox, attempts)) as verdicts:
+            for trace, passed in zip(batch, verdicts, strict=True):
+                yield _new_mark(trace, None, passed, None)._replace(isolation=sandbox.isolation)
+
+
+def _new_mark(trace: StoredTrace, answer: str | None, correct: bool, pool: int | None) -> Mark:
+    row = trace.row
+    return Mark(row["id"], *trace.slot, answer, correct, pool, row["finish_reason"], row["n_tokens"], trace.start)

@@ -1,0 +1,138 @@
+"""Works out which traces an experiment still lacks. It needs no weights, so bad input is refused early."""
+
+import hashlib
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, get_args
+
+from thermo_engine.api.job import MAX_TOKENS, MAX_TOKENS_THINKING, Job, Variant, make_jobs, tau_maps
+from thermo_engine.api.options import Options, one_of, whole_number
+from thermo_engine.api.sweeps import parse_taus
+from thermo_engine.checkpoint import Checkpoint, open_checkpoint
+from thermo_engine.errors import InputError
+from thermo_engine.evaluation.benchmarks import load_problems
+from thermo_engine.evaluation.experiment import Experiment
+from thermo_engine.evaluation.folder import RunFolder, check_usable
+from thermo_engine.evaluation.manifest import Manifest, Slot
+from thermo_engine.evaluation.methods import Grid, parse_methods
+from thermo_engine.evaluation.problems import GradedTask, ProblemSet
+
+# The options that shape a trace, besides its variant.
+_SETTINGS = """seed tau_from paired top_p top_k min_p repetition_penalty max_tokens stop raw system think
+    thinking_budget""".split()  # noqa: SIM905
+_END_OF_FUNCTION = ("\ndef ", "\nclass ", "\nif ", "\nprint(", "\nassert ", "\n#")
+_MODEL_FILES = (".json", ".safetensors", ".jinja", ".model", ".txt")
+
+
+@dataclass(frozen=True)
+class Work:
+    """One problem's missing traces, of every method: they share its prompt. `slots` is in the job's own order."""
+
+    job: Job
+    slots: list[Slot]
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: RunFolder | None
+    checkpoint: Checkpoint
+    problems: ProblemSet
+    manifest: Manifest  # With what earlier commands put in the folder.
+    jobs: list[Job]  # One for each problem asked for, with no variants yet.
+    slots: list[Slot]  # What each of them should end up with.
+
+    def missing(self) -> list[Work]:
+        done: dict[str, set[Slot]] = defaultdict(set)
+        wanted = {slot: slot for slot in self.slots}  # So that all problems share one copy of each slot.
+        for trace in self.folder.traces() if self.folder and self.folder.exists() else ():
+            if slot := wanted.get(trace.slot):
+                done[trace.row["id"]].add(slot)
+        variants = {slot: self._variant(slot) for slot in self.slots}
+        lacking = ((job, [slot for slot in self.slots if slot not in done[job.id]]) for job in self.jobs)
+        return [Work(replace(job, variants=[variants[s] for s in slots]), slots) for job, slots in lacking if slots]
+
+    def _variant(self, slot: Slot) -> Variant:
+        stored = self.manifest.methods[slot.method][slot.variant]
+        (tau,) = tau_maps(parse_taus(stored.get("tau_map", stored["tau"])), self.checkpoint.config)
+        return Variant(tau, stored["tau"], None, stored["temperature"], range(slot.sample, slot.sample + 1))
+
+
+def make_plan(experiment: Experiment) -> Plan:
+    methods, grid = parse_methods(experiment.methods), Grid.parse(experiment.tau, experiment.temperature)
+    limit = None if experiment.limit is None else whole_number(experiment.limit, "--limit", 1)
+    one_of(experiment.task or "math", "--task", get_args(GradedTask))
+    dtype = one_of(str(experiment.dtype).removeprefix("torch."), "--dtype", ("auto", "float32", "bfloat16"))
+    folder = None if experiment.out is None else RunFolder(experiment.out)
+    if folder:
+        check_usable(folder)
+    earlier = folder.manifest() if folder and folder.exists() else None
+
+    given: dict[str, Any] = {name: getattr(experiment, name) for name in _SETTINGS}
+    if earlier and experiment.seed is None:
+        given["seed"] = earlier.settings["seed"]
+    options = Options(**given, tau=grid.taus, n=experiment.n, vote="none")
+    seed = options.seed
+    assert seed is not None
+    problems = load_problems(
+        experiment.benchmark,
+        seed=seed,
+        data=experiment.data,
+        task=experiment.task,
+        instruction=experiment.instruction,
+        raw=options.raw,
+    )
+    if problems.task != "code":
+        options = replace(options, task=problems.task)
+    elif options.raw and not options.stop:
+        options = replace(options, stop=_END_OF_FUNCTION)
+
+    checkpoint = open_checkpoint(
+        experiment.model, revision=experiment.revision, random_weights=experiment.random_weights
+    )
+    jobs = make_jobs(checkpoint, {problem.id: problem.prompt for problem in problems.problems[:limit]}, options)
+    thinks = jobs[0].opens_thinking or (checkpoint.thinks and options.think is not False)
+    config = checkpoint.config
+    manifest = Manifest(
+        model=checkpoint.name,
+        revision=checkpoint.revision or _folder_hash(Path(checkpoint.name)),
+        random_weights=bool(experiment.random_weights),
+        backend=None,
+        dtype=None if dtype == "auto" else dtype,
+        benchmark=problems.name,
+        task=problems.task,
+        data_source=problems.source,
+        data_sha256=problems.sha256,
+        settings={name: getattr(options, name) for name in _SETTINGS}
+        | {
+            "max_tokens": options.max_tokens or (MAX_TOKENS_THINKING if thinks else MAX_TOKENS),
+            "stop": list(options.stop),
+            "temperature": grid.temperature,
+            "ats_taus": grid.taus,
+            "dts_temperatures": grid.temperatures,
+        },
+        n=options.n,
+        limit=len(jobs),
+        methods={method: grid.variants(method, seed, config.layers, config.heads) for method in methods},
+        created_by=f"thermo-engine {version('thermo-engine')}",
+    )
+    if folder and earlier:
+        manifest = earlier.extended(manifest, folder.path)
+    slots = [slot for method in methods for slot in manifest.slots(method, options.n)]
+    return Plan(folder, checkpoint, problems, manifest, jobs, slots)
+
+
+def _folder_hash(folder: Path) -> str | None:
+    """A folder has no commit, and training often saves new weights under the old name."""
+    if not folder.is_dir():
+        return None
+    hashed = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if path.suffix in _MODEL_FILES and path.is_file():
+            try:
+                with path.open("rb") as file:
+                    hashed.update(hashlib.file_digest(file, "sha256").digest())
+            except OSError as error:
+                raise InputError(f"cannot read {path}: {error.strerror}") from None
+    return f"sha256:{hashed.hexdigest()}"

@@ -1,0 +1,74 @@
+"""`Report`: the tables of one or more runs, and the files that they can be saved as."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from thermo_engine.errors import InputError
+from thermo_engine.evaluation.folder import RunFolder
+from thermo_engine.evaluation.grades import grade_run
+from thermo_engine.evaluation.report.exports import to_csv, to_markdown
+from thermo_engine.evaluation.report.findings import findings
+from thermo_engine.evaluation.report.outcomes import comparable
+from thermo_engine.evaluation.report.summary import summarise
+from thermo_engine.evaluation.report.tables import TABLES
+
+FORMAT_VERSION = 1
+
+
+class Report:
+    """Reads run folders, and grades whatever answers are not graded yet. It needs no model and runs no generated code.
+
+    `runs` describes each run. `tables` holds each table's rows by name, ready for `pandas.DataFrame`.
+    """
+
+    def __init__(self, *runs: str | os.PathLike[str]) -> None:
+        if not runs:
+            raise InputError("give at least one run folder")
+        folders = {str(Path(run)): RunFolder(run) for run in runs}
+        for folder in folders.values():
+            folder.manifest()  # So that a misspelt last run is refused before the first is graded.
+        self._outcomes = [comparable(name, grade_run(folder)) for name, folder in folders.items()]
+        self.runs: list[dict[str, Any]] = []
+        self.tables: dict[str, list[dict[str, Any]]] = {name: [] for name in TABLES}
+        for outcomes in self._outcomes:
+            tables = findings(outcomes)
+            self.runs.append(summarise(outcomes, tables))
+            for name, rows in tables.items():
+                self.tables[name] += [{"run": outcomes.name} | row for row in rows]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `report --json` prints."""
+        return {"format_version": FORMAT_VERSION, "runs": self.runs, "tables": self.tables}
+
+    def save_html(self, file: str | os.PathLike[str]) -> None:
+        """One page with the tables, charts and traces, which needs no other file and no network."""
+        from thermo_engine.evaluation.report.page import render_page  # Needs matplotlib.
+
+        page = render_page(self._outcomes, self.runs, self.tables)
+        with _writing(Path(file).expanduser()) as path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Each table that has rows, as NAME.csv and NAME.md."""
+        with _writing(Path(folder).expanduser()) as path:
+            path.mkdir(parents=True, exist_ok=True)
+            for name, rows in self.tables.items():
+                if rows:
+                    markdown = to_markdown(TABLES[name], rows, several_runs=len(self.runs) > 1)
+                    (path / f"{name}.csv").write_bytes(to_csv(rows).encode(errors="backslashreplace"))
+                    (path / f"{name}.md").write_bytes(markdown.encode(errors="backslashreplace"))
+
+    def __repr__(self) -> str:
+        return f"Report({', '.join(repr(run['run']) for run in self.runs)})"
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except OSError as error:
+        raise InputError(f"cannot write {error.filename or path}: {error.strerror}") from None

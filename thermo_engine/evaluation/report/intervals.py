@@ -1,0 +1,73 @@
+"""95% intervals by bootstrap over problems, which are the independent units: a problem's traces are not."""
+
+import math
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Scores = NDArray[np.float64]  # One for each problem.
+
+FEWEST_PROBLEMS = 10  # Below this a bootstrap covers far less than it claims.
+RESAMPLES = 10_000
+NO_DIFFERENCE = "no detectable difference"
+
+_TAIL = 0.025
+
+
+class Estimate(NamedTuple):
+    value: float | None
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def verdict(self) -> str:
+        """For a difference."""
+        if self.low is None or self.high is None or self.low <= 0 <= self.high:
+            return NO_DIFFERENCE
+        return "better" if self.low > 0 else "worse"
+
+
+def mean(scores: Scores, least: float = 0.0) -> Estimate:
+    """Of scores that lie between `least` and 1."""
+    value, count = float(scores.mean()), len(scores)
+    if count < FEWEST_PROBLEMS:
+        return Estimate(value)
+    if np.ptp(scores) < 1e-12:
+        # Every resample would be the same. This is the largest share of other problems that the sample could miss.
+        unseen = 1 - _TAIL ** (1 / count)
+        return Estimate(value, value - unseen * (value - least), value + unseen * (1 - value))
+    return Estimate(value, *_ends(_resampled_means(scores[:, None])[:, 0], count))
+
+
+def difference(scores: Scores, baseline: Scores) -> Estimate:
+    """Paired: both are scores on the same problems."""
+    return mean(scores - baseline, least=-1.0)
+
+
+def relative_gain(scores: Scores, baseline: Scores) -> Estimate:
+    """The difference as a share of the baseline. It has no interval if the baseline may well be 0."""
+    if not baseline.any():
+        return Estimate(None)
+    value = float(scores.sum() / baseline.sum() - 1)
+    means = _resampled_means(np.stack([scores, baseline], axis=1))
+    if len(scores) < FEWEST_PROBLEMS or (scores == baseline).all() or (means[:, 1] == 0).mean() > _TAIL / 10:
+        return Estimate(value)
+    means = means[means[:, 1] > 0]
+    return Estimate(value, *_ends(means[:, 0] / means[:, 1] - 1, len(scores)))
+
+
+def _resampled_means(columns: Scores) -> Scores:
+    """Drawing problems with replacement is drawing how often each distinct row turns up, and those are few."""
+    rows, counts = np.unique(columns.round(12), axis=0, return_counts=True)
+    draws = np.random.default_rng(0).multinomial(len(columns), counts / len(columns), RESAMPLES)
+    return np.round(draws @ rows / len(columns), 10)  # So that rounding error cannot move an end off 0.
+
+
+def _ends(resampled: Scores, count: int) -> tuple[float, float]:
+    """Plain percentiles are too narrow for a few dozen problems, by the ratio of z to Student's t and by √((n−1)/n)."""
+    z, freedom = NormalDist().inv_cdf(1 - _TAIL), count - 1
+    t = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+    tail = NormalDist().cdf(-t * math.sqrt(count / freedom))
+    return float(np.quantile(resampled, tail, method="lower")), float(np.quantile(resampled, 1 - tail, method="higher"))

@@ -1,0 +1,62 @@
+"""The report as one HTML page."""
+
+import base64
+import hashlib
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+
+from thermo_engine.evaluation.report.charts import draw
+from thermo_engine.evaluation.report.outcomes import Outcomes
+from thermo_engine.evaluation.report.reading import packed, question
+from thermo_engine.evaluation.report.summary import describe
+from thermo_engine.evaluation.report.tables import TABLES, Record
+
+MOST_CHARACTERS = 32_000_000  # Of traces' texts, shared evenly among the problems. They pack to about a third.
+_PREVIEW = 120
+
+
+def render_page(runs: list[Outcomes], summaries: list[Record], tables: dict[str, list[Record]]) -> str:
+    template, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.js"))
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(template).render(
+        runs=[summary | {"description": describe(summary)} for summary in summaries],
+        sections=[_section(name, rows, summaries) for name, rows in tables.items() if rows],
+        problems=_problems(runs),
+        script=script,
+        script_hash=_base64(hashlib.sha256(script.encode()).digest()),
+    )
+
+
+def _section(name: str, rows: list[Record], summaries: list[Record]) -> Record:
+    images = {run["run"]: draw(name, [row for row in rows if row["run"] == run["run"]]) for run in summaries}
+    return {
+        "name": name,
+        "table": TABLES[name],
+        "columns": TABLES[name].shown_columns(rows, len(summaries) > 1),
+        "rows": rows,
+        "charts": {run: _base64(image) for run, image in images.items() if image},
+    }
+
+
+def _problems(runs: list[Outcomes]) -> list[Record]:
+    found = [(outcomes, id, marks) for outcomes in runs for id, marks in outcomes.run.by_problem().items()]
+    problems = []
+    for outcomes, id, marks in found:
+        run, problem = outcomes.run, outcomes.run.problems[id]
+        scores = {method: [m.correct for m in marks.values() if m.method == method] for method in run.manifest.methods}
+        problems.append(
+            {
+                "run": outcomes.name,
+                "id": id,
+                "preview": question(problem)[:_PREVIEW],
+                "gold": problem.gold or "",
+                "right": ", ".join(f"{method} {sum(right)}/{len(right)}" for method, right in scores.items() if right),
+                "packed": packed(run, problem, marks.values(), MOST_CHARACTERS // len(found)),
+            }
+        )
+    return problems
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()

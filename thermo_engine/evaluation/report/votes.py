@@ -1,0 +1,94 @@
+"""Votes over graded traces: under every θ and β at once, with the pair chosen on other problems, and stopped early."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thermo_engine.evaluation.report.intervals import Scores
+from thermo_engine.evaluation.report.outcomes import Sweep
+from thermo_engine.voting import EarlyStop, Election, Equivalence, VoteRule
+from thermo_engine.voting.count import enrol
+
+THETAS = tuple(step / 10 for step in range(11))
+BETAS = (0.0, 0.5, 0.75, 1.0, 1.25, 1.5, 2.0, 5.0, 10.0)
+DEFAULT = THETAS.index(VoteRule.theta), BETAS.index(VoteRule.beta)
+FOLDS = 10
+
+
+@dataclass(frozen=True)
+class Votes:
+    """Whether each problem's vote is right."""
+
+    majority: Scores
+    grid: Scores  # Difficulty-induced: [problems, θ, β].
+
+    @property
+    def difficulty(self) -> Scores:
+        return self.grid[:, DEFAULT[0], DEFAULT[1]]
+
+
+def count_votes(sweep: Sweep) -> Votes:
+    """The same outcomes as an `Election` for each problem, θ and β, which would take minutes."""
+    voters = enrol(sweep.taus, [slot.sample for slot in sweep.slots], VoteRule())
+    by_rank, by_launch = np.argsort([v.rank for v in voters]), np.argsort([v.position for v in voters])
+    low = np.array([voter.low for voter in voters])
+    taus, levels = np.unique(sweep.taus, return_inverse=True)
+    weights = np.exp(np.outer(BETAS, taus - taus.max()))  # [β, τ]
+
+    majority = np.zeros(len(sweep.marks))
+    grid = np.zeros((len(sweep.marks), len(THETAS), len(BETAS)))
+    everyone = enrol(sweep.taus, [slot.sample for slot in sweep.slots], VoteRule("majority"))
+    by_plain_launch = np.argsort([voter.position for voter in everyone])
+    for problem, marks in enumerate(sweep.marks):
+        pools = np.array([-1 if mark.pool is None else mark.pool for mark in marks])
+        standing = [pool for pool in dict.fromkeys(pools[by_rank].tolist()) if pool >= 0]
+        if not standing:
+            continue
+        members = pools == np.array(standing)[:, None]  # [pools, traces]. By rank, so that argmax settles a tie.
+        counts = members @ (levels[:, None] == np.arange(len(taus))).astype(float)  # [pools, τ]
+        right = _spelt_right(members, sweep.correct[problem], by_launch)
+        majority[problem] = _spelt_right(members, sweep.correct[problem], by_plain_launch)[counts.sum(1).argmax()]
+        hard = right[(counts * weights[:, None]).sum(axis=2).argmax(axis=1)]
+        low_counts = (members & low).sum(axis=1)
+        easy = low_counts.max() / low.sum() > np.array(THETAS)
+        grid[problem] = np.where(easy[:, None], right[low_counts.argmax()], hard)
+    return Votes(majority, grid)
+
+
+def _spelt_right(members: NDArray[np.bool_], correct: NDArray[np.bool_], order: NDArray[np.intp]) -> NDArray[np.bool_]:
+    """A pool's answer is that of its first trace to launch."""
+    right: NDArray[np.bool_] = correct[order[members[:, order].argmax(axis=1)]]
+    return right
+
+
+def best_pair(grid: Scores) -> tuple[int, int]:
+    """The places of the θ and β that get most problems right. Of equals, the nearest to the default."""
+    totals = grid.sum(axis=0)
+    theta, beta = min(np.argwhere(totals == totals.max()), key=lambda pair: np.abs(pair - DEFAULT).sum())
+    return int(theta), int(beta)
+
+
+def cross_validated(grid: Scores) -> Scores:
+    """Each problem's outcome under the θ and β that are best on the folds that do not hold it."""
+    folds = np.random.default_rng(0).permutation(len(grid)) % FOLDS
+    scores = np.zeros(len(grid))
+    for fold in range(FOLDS):
+        theta, beta = best_pair(grid[folds != fold])
+        scores[folds == fold] = grid[folds == fold, theta, beta]
+    return scores
+
+
+def stopped_early(sweep: Sweep, early_stop: EarlyStop) -> tuple[Scores, Scores]:
+    """Replays the default vote one trace at a time: whether each problem's is right, and the tokens that it took."""
+    samples = [slot.sample for slot in sweep.slots]
+    right, tokens = np.zeros(len(sweep.marks)), np.zeros(len(sweep.marks))
+    with Equivalence("text") as equivalence:  # The answers are pooled already, so a pool's number can stand for them.
+        for problem, marks in enumerate(sweep.marks):
+            ballots = {index: None if mark.pool is None else str(mark.pool) for index, mark in enumerate(marks)}
+            election = Election(sweep.taus, samples, VoteRule(), equivalence, early_stop)
+            used = election.replay(ballots)
+            winner = election.vote().answer
+            right[problem] = winner is not None and next(marks[i].correct for i in used if ballots[i] == winner)
+            tokens[problem] = sweep.tokens[problem, used].sum()
+    return right, tokens

@@ -1,0 +1,104 @@
+"""Makes an experiment's missing traces, and appends each to the run folder as it ends."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from thermo_engine.api.results import Piece
+from thermo_engine.errors import InputError
+from thermo_engine.evaluation.experiment import Experiment
+from thermo_engine.evaluation.folder import RunFolder, RunWriter
+from thermo_engine.evaluation.planning import Plan, Work, make_plan
+from thermo_engine.workers import open_engines
+
+if TYPE_CHECKING:
+    from thermo_engine.api.engine import Engine
+    from thermo_engine.workers.pool import WorkerPool
+
+
+class Watcher:
+    """Told how a run goes. This one does nothing with the news."""
+
+    def started(self, plan: Plan, work: list[Work]) -> None: ...
+
+    def advanced(self, piece: Piece) -> None: ...
+
+
+def run_experiment(experiment: Experiment, watcher: Watcher) -> RunFolder:
+    if experiment.out is None:
+        raise InputError("give --out FOLDER, in which the run is kept")
+    plan = make_plan(experiment)
+    if plan.problems.task == "code" and not experiment.allow_code_execution:
+        raise InputError(f"grading {plan.problems.name} runs code that the model wrote; add --allow-code-execution")
+    folder = RunFolder(experiment.out)
+    with RunWriter(folder) as writer:
+        # Read again under the lock: another writer may have come and gone since the plan was made.
+        if folder.exists():
+            plan = replace(plan, manifest=folder.manifest().extended(plan.manifest, folder.path))
+        if not (work := plan.missing()):
+            writer.begin(plan.manifest, plan.problems)
+            watcher.started(plan, work)
+            return folder
+        with open_engine(experiment, plan) as engine:
+            backend, dtype = (str(engine._settings[name]) for name in ("backend", "dtype"))
+            manifest = replace(plan.manifest, backend=backend, dtype=dtype)
+            if folder.exists():
+                manifest = plan.manifest.extended(manifest, folder.path)
+            _check_cache(engine, work)
+            writer.begin(manifest, plan.problems)
+            watcher.started(replace(plan, manifest=manifest), work)
+            for row in make_traces(engine, work, watcher, plan.problems.task == "code"):
+                writer.append(row)
+    return folder
+
+
+def open_engine(experiment: Experiment, plan: Plan) -> AbstractContextManager["Engine | WorkerPool"]:
+    return open_engines(
+        plan.checkpoint,
+        workers=experiment.workers,
+        ray_address=experiment.ray_address,
+        random_weights=experiment.random_weights,
+        device=experiment.device,
+        backend=experiment.backend,
+        dtype=plan.manifest.dtype or "auto",
+        kv_cache=experiment.kv_cache,
+        threads=experiment.threads,
+    )
+
+
+def make_traces(
+    engine: "Engine | WorkerPool", work: list[Work], watcher: Watcher, is_code: bool
+) -> Iterator[dict[str, Any]]:
+    """The rows of traces.jsonl, as they end. It touches no file, so it can run wherever the engine does."""
+    by_id = {item.job.id: item for item in work}
+    with engine._run([item.job for item in work]) as stream:
+        for piece in stream:
+            if not isinstance(piece, Piece):
+                continue
+            if trace := piece.trace:
+                item = by_id[piece.id]
+                yield {
+                    "id": piece.id,
+                    **item.slots[piece.index]._asdict(),
+                    "tau": trace.tau,
+                    "temperature": trace.temperature,
+                    "answer": None if is_code else trace.answer,
+                    "finish_reason": trace.finish_reason,
+                    "n_tokens": len(trace.token_ids),
+                    "thinking": item.job.opens_thinking,
+                    "text": trace.text,
+                    "token_ids": trace.token_ids,
+                }
+            watcher.advanced(piece)
+
+
+def _check_cache(engine: "Engine | WorkerPool", work: list[Work]) -> None:
+    """A small cache would cut traces short, and results would then depend on the memory that happened to be free."""
+    pool, longest = engine._pool, max(len(item.job.tokens) + item.job.max_tokens for item in work)
+    if pool.pages_for(longest) > pool.capacity:
+        needed = -(-pool.pages_for(longest) * engine._page_bytes // 2**20)
+        raise InputError(
+            f"a trace may reach {longest:,} tokens with its prompt, and the KV cache holds "
+            f"{pool.capacity * pool.page_size:,}; give --kv-cache {needed}MiB or more, or lower --max-tokens"
+        )
