@@ -45,6 +45,9 @@ def test_relative_gain_matches_scipys_bootstrap():
 def test_little_evidence_claims_no_certainty():
     assert intervals.mean(np.zeros(30))[1:] == pytest.approx(stats.binomtest(0, 30).proportion_ci())
     assert intervals.difference(np.ones(3), np.zeros(3)) == (1, None, None)
+    for wins in range(1, 9):
+        verdict = intervals.difference(1.0 * (np.arange(30) < wins), np.zeros(30)).verdict
+        assert (verdict == "better") == (stats.binomtest(wins, wins).pvalue < 0.05)
 
 
 def test_cross_validation_finds_a_real_optimum_and_gains_nothing_from_noise():

@@ -160,7 +160,7 @@ def _evaluate(arguments, options, most_bytes=None):
 def start(tiny, problems, tmp_path):
     """Starts a run in a process of its own, forked from one that has imported torch already."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["thermo_engine.api.engine", "pandas"])
+    context.set_forkserver_preload(["thermo_engine.api.engine", __name__])
 
     def start(most_bytes=None, **options):
         options = SMALL | {"out": tmp_path / "broken"} | options

@@ -14,6 +14,7 @@ RESAMPLES = 10_000
 NO_DIFFERENCE = "no detectable difference"
 
 _TAIL = 0.025
+_FEWEST_DIFFERING = 6  # Five problems all go the same way by chance once in 16.
 
 
 class Estimate(NamedTuple):
@@ -35,27 +36,37 @@ def mean(scores: Scores, least: float = 0.0) -> Estimate:
     if count < FEWEST_PROBLEMS:
         return Estimate(value)
     if np.ptp(scores) < 1e-12:
-        # Every resample would be the same. This is the largest share of other problems that the sample could miss.
-        unseen = 1 - _TAIL ** (1 / count)
+        unseen = _unseen(count)  # Every resample would be the same.
         return Estimate(value, value - unseen * (value - least), value + unseen * (1 - value))
     return Estimate(value, *_ends(_resampled_means(scores[:, None])[:, 0], count))
 
 
 def difference(scores: Scores, baseline: Scores) -> Estimate:
     """Paired: both are scores on the same problems."""
-    return mean(scores - baseline, least=-1.0)
+    estimate = value, low, high = mean(scores - baseline, least=-1.0)
+    if value is None or low is None or high is None or (scores != baseline).sum() >= _FEWEST_DIFFERING:
+        return estimate
+    # Resampling the few problems that differ cannot show the others that might, in either direction.
+    unseen = _unseen(len(scores))
+    return Estimate(value, min(low, value - unseen, 0.0), max(high, value + unseen, 0.0))
 
 
 def relative_gain(scores: Scores, baseline: Scores) -> Estimate:
-    """The difference as a share of the baseline. It has no interval if the baseline may well be 0."""
+    """The difference as a share of the baseline. It has no interval if few problems differ, or the baseline may be 0."""
     if not baseline.any():
         return Estimate(None)
     value = float(scores.sum() / baseline.sum() - 1)
     means = _resampled_means(np.stack([scores, baseline], axis=1))
-    if len(scores) < FEWEST_PROBLEMS or (scores == baseline).all() or (means[:, 1] == 0).mean() > _TAIL / 10:
+    too_few = len(scores) < FEWEST_PROBLEMS or (scores != baseline).sum() < _FEWEST_DIFFERING
+    if too_few or (means[:, 1] == 0).mean() > _TAIL / 10:
         return Estimate(value)
     means = means[means[:, 1] > 0]
     return Estimate(value, *_ends(means[:, 0] / means[:, 1] - 1, len(scores)))
+
+
+def _unseen(count: int) -> float:
+    """The largest share of problems that a sample of this size could plausibly miss altogether."""
+    return 1 - math.pow(_TAIL, 1 / count)
 
 
 def _resampled_means(columns: Scores) -> Scores:

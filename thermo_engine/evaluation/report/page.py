@@ -12,7 +12,7 @@ from thermo_engine.evaluation.report.reading import packed, question
 from thermo_engine.evaluation.report.summary import describe
 from thermo_engine.evaluation.report.tables import TABLES, Record
 
-MOST_CHARACTERS = 32_000_000  # Of traces' texts, shared evenly among the problems. They pack to about a third.
+MOST_CHARACTERS = 32_000_000  # Of traces' texts, shared evenly among the problems.
 _PREVIEW = 120
 
 
