@@ -52,7 +52,7 @@ def difference(scores: Scores, baseline: Scores) -> Estimate:
 
 
 def relative_gain(scores: Scores, baseline: Scores) -> Estimate:
-    """The difference as a share of the baseline. It has no interval if few problems differ, or the baseline may be 0."""
+    """The difference as a share of the baseline. It has no interval if few problems differ or few are right."""
     if not baseline.any():
         return Estimate(None)
     value = float(scores.sum() / baseline.sum() - 1)

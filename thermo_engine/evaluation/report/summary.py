@@ -45,7 +45,8 @@ def _finding(differences: list[Record]) -> str | None:
     ]
     if not found:
         return "There is no detectable difference between the methods."
-    return f"{len(found)} of {len(differences)} comparisons found a difference (1 in 20 would by chance): {'; '.join(found)}."
+    count = f"{len(found)} of {len(differences)} comparisons found a difference (1 in 20 would by chance)"
+    return f"{count}: {'; '.join(found)}."
 
 
 def _notes(outcomes: Outcomes, tables: dict[str, list[Record]]) -> list[str]:
