@@ -19,11 +19,11 @@ from typing import Any
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
-from sweep import cpu_name
 
 from thermo_engine import Engine, Result
 from thermo_engine.api.job import make_jobs
 from thermo_engine.api.options import Options
+from thermo_engine.kernels.machine import cpu_name
 
 Tokens = list[list[int]]  # For each client.
 

@@ -29,8 +29,7 @@ def run_jobs(
     endings: Counter[str] = Counter()
     limits: set[str] = set()  # What cut traces off, and the way out.
     shown, file, by_id = 0, None, {job.id: job for job in jobs}
-    with contextlib.ExitStack() as stack:
-        stream = stack.enter_context(engine._run(jobs))
+    with engine._run(jobs) as stream, contextlib.ExitStack() as stack:
         interrupted = stack.enter_context(_on_interrupt(stream.cancel))
         live = stack.enter_context(LiveProgress(jobs))
         for event in stream:

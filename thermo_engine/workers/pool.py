@@ -98,7 +98,7 @@ class PoolStream:
 
 def _pieces(result: Result) -> Iterator[Piece]:
     for index, trace in enumerate(result.traces):
-        *earlier, last = trace.token_ids or [None]
+        earlier, last = trace.token_ids[:-1], trace.token_ids[-1] if trace.token_ids else None
         yield from (Piece(id=result.id, index=index, text="", token_id=token, trace=None) for token in earlier)
         yield Piece(id=result.id, index=index, text=trace.text, token_id=last, trace=trace)
 
