@@ -66,7 +66,7 @@ def test_exports_hold_the_json_and_no_formula_or_markup(folder, report, tmp_path
     tables = json.loads(report(folder, "--export", tmp_path / "tables", "--json")[1])["tables"]
     assert pandas.read_csv(tmp_path / "tables/by_level.csv").level.tolist() == [f"'{FORMULA}"] * 2
     differences = pandas.read_csv(tmp_path / "tables/differences.csv")
-    assert differences.to_dict("records") == [pytest.approx(row, rel=1e-12) for row in tables["differences"]]
+    pandas.testing.assert_frame_equal(differences, pandas.DataFrame(tables["differences"]), rtol=1e-12)
     assert differences.difference_low.max() < 0
     rendered = MarkdownIt().enable("table").render((tmp_path / "tables/by_level.md").read_text(encoding="utf-8"))
     assert f"<td>{html.escape(FORMULA)}</td>" in rendered

@@ -102,6 +102,7 @@ def test_conflicting_settings_are_refused_by_name(run, change, named):
 def test_a_model_folder_may_move_but_not_change(run, tiny, tmp_path):
     run(limit=1)
     moved = shutil.copytree(tiny("llama"), tmp_path / "moved")
+    (moved / "results.json").write_text("{}")
     run(model=moved, limit=2)
     weights = bytearray((moved / "model.safetensors").read_bytes())
     weights[-2] ^= 1
@@ -225,6 +226,15 @@ def test_a_stored_run_of_format_1_resumes(tiny, tmp_path):
     assert evaluate(file, model, out=folder, **options).runs[0]["traces_per_method"] == 4
     assert len(lines(folder)) == 24
     assert set(lines(STORED)) < set(lines(folder))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("{", ""), ('"seed"', '"sed"'), ('"tau": 0.9', '"tau": "low"'), ("math", "art")]
+)
+def test_a_damaged_manifest_is_named(tmp_path, old, new):
+    (tmp_path / "manifest.json").write_text((STORED / "manifest.json").read_text().replace(old, new))
+    with pytest.raises(InputError, match=r"manifest.json is damaged"):
+        Report(tmp_path)
 
 
 def test_a_later_format_is_refused(tmp_path):

@@ -1,35 +1,35 @@
 """The program that a sandboxed process runs: it limits itself, runs one solution with its test, and reports.
 
-It is passed as text to a bare interpreter, so it imports only the standard library.
+It is passed as text to a bare interpreter, once for each solution, so it imports only what is quick to load.
 """
 
-import json
+import marshal
 import os
 import resource
 import signal
 import sys
-from contextlib import suppress
-from typing import Any
 
 # The kernel does not hold root to RLIMIT_NPROC, so Python's own ways to start or signal a process are closed too.
 _FORBIDDEN = ("os.fork", "os.exec", "os.system", "os.posix_spawn", "os.spawn", "os.kill", "subprocess.", "ctypes.")
 
 
-def _forbid(event: str, arguments: tuple[Any, ...]) -> None:
+def _forbid(event: str, arguments: tuple[object, ...]) -> None:
     if event.startswith(_FORBIDDEN):
         raise PermissionError(f"{event} is not allowed here")
 
 
 def main() -> None:
-    order = json.load(sys.stdin)
+    order = marshal.loads(sys.stdin.buffer.read())
     sys.stdin.close()
     verdict = os.dup(1)
     output = os.open(".output", os.O_WRONLY | os.O_CREAT)  # A file, so that the limit on size holds for printing too.
     os.dup2(output, 1)
     os.dup2(output, 2)
     for name, limit in order["limits"].items():
-        with suppress(ValueError):  # It is lower already, or this system has no such limit.
+        try:
             resource.setrlimit(getattr(resource, name), (limit, limit))
+        except ValueError:
+            continue  # It is lower already, or this system has no such limit.
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     signal.alarm(order["seconds"])  # Holds even if the grader is killed.
     sys.addaudithook(_forbid)

@@ -43,13 +43,12 @@ class Manifest:
             if (version := stored["format_version"]) != FORMAT_VERSION:
                 raise InputError(f"{path} has format version {version!r}, not {FORMAT_VERSION}; upgrade thermo-engine")
             manifest = cls(**{field.name: stored[field.name] for field in fields(cls)})
-            if manifest.task not in get_args(GradedTask) or not all(manifest.slots(m, 1) for m in manifest.methods):
-                raise ValueError("its task or methods are not valid")
+            manifest._check()
         except InputError:
             raise
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
-        except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{path} is damaged, or not the manifest of a run: {cause}") from None
         return manifest
@@ -82,6 +81,16 @@ class Manifest:
             )
         added = {name: variants for name, variants in wanted.methods.items() if name not in self.methods}
         return replace(self, n=max(self.n, wanted.n), limit=max(self.limit, wanted.limit), methods=self.methods | added)
+
+    def _check(self) -> None:
+        if self.task not in get_args(GradedTask):
+            raise ValueError(f"its task is {self.task!r}")
+        if missing := {"seed", "tau_from", "max_tokens", "ats_taus"} - self.settings.keys():
+            raise KeyError(min(missing))
+        for method, variants in self.methods.items():
+            usable = all(variant["tau"] > 0 and variant["temperature"] >= 0 for variant in variants)
+            if not usable or len(variants) not in (1, self.width):
+                raise ValueError(f"the variants of {method} are not those of a sweep")
 
     def _identity(self) -> dict[str, Any]:
         # A folder's hash stands for it, so that it may be moved or named by another path.

@@ -1,6 +1,7 @@
 """Works out which traces an experiment still lacks. It needs no weights, so bad input is refused early."""
 
 import hashlib
+import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -23,7 +24,8 @@ from thermo_engine.evaluation.problems import GradedTask, ProblemSet
 _SETTINGS = """seed tau_from paired top_p top_k min_p repetition_penalty max_tokens stop raw system think
     thinking_budget""".split()  # noqa: SIM905
 _END_OF_FUNCTION = ("\ndef ", "\nclass ", "\nif ", "\nprint(", "\nassert ", "\n#")
-_MODEL_FILES = (".json", ".safetensors", ".jinja", ".model", ".txt")
+# Notes and results that are saved beside a model do not make it another model.
+_MODEL_FILE = re.compile(r".*\.safetensors|(?:.*config|tokenizer|chat_template|.*tokens|vocab|merges)(?:_map)?\.\w+")
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,15 @@ class Plan:
         for trace in self.folder.traces() if self.folder and self.folder.exists() else ():
             if slot := wanted.get(trace.slot):
                 done[trace.row["id"]].add(slot)
-        variants = {slot: self._variant(slot) for slot in self.slots}
+        bare = {place: self._variant(*place) for place in {slot[:2] for slot in self.slots}}
+        variants = {slot: replace(bare[slot[:2]], samples=range(slot.sample, slot.sample + 1)) for slot in self.slots}
         lacking = ((job, [slot for slot in self.slots if slot not in done[job.id]]) for job in self.jobs)
         return [Work(replace(job, variants=[variants[s] for s in slots]), slots) for job, slots in lacking if slots]
 
-    def _variant(self, slot: Slot) -> Variant:
-        stored = self.manifest.methods[slot.method][slot.variant]
+    def _variant(self, method: str, index: int) -> Variant:
+        stored = self.manifest.methods[method][index]
         (tau,) = tau_maps(parse_taus(stored.get("tau_map", stored["tau"])), self.checkpoint.config)
-        return Variant(tau, stored["tau"], None, stored["temperature"], range(slot.sample, slot.sample + 1))
+        return Variant(tau, stored["tau"], None, stored["temperature"], range(0))
 
 
 def make_plan(experiment: Experiment) -> Plan:
@@ -129,7 +132,7 @@ def _folder_hash(folder: Path) -> str | None:
         return None
     hashed = hashlib.sha256()
     for path in sorted(folder.iterdir()):
-        if path.suffix in _MODEL_FILES and path.is_file():
+        if _MODEL_FILE.fullmatch(path.name) and path.is_file():
             try:
                 with path.open("rb") as file:
                     hashed.update(hashlib.file_digest(file, "sha256").digest())

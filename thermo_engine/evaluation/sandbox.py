@@ -1,6 +1,6 @@
 """Runs untrusted Python in a process of its own, under bubblewrap where that works."""
 
-import json
+import marshal
 import os
 import secrets
 import shutil
@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -42,10 +43,10 @@ class Sandbox:
         token = secrets.token_hex(16)
         limits = {"RLIMIT_CPU": CPU_SECONDS, "RLIMIT_AS": MEMORY_BYTES, "RLIMIT_FSIZE": FILE_BYTES}
         limits |= {"RLIMIT_NPROC": 0, "RLIMIT_CORE": 0, "RLIMIT_NOFILE": 64}
-        order = json.dumps({"sources": sources, "token": token, "limits": limits, "seconds": CLOCK_SECONDS})
+        order = marshal.dumps({"sources": list(sources), "token": token, "limits": limits, "seconds": CLOCK_SECONDS})
         try:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, tempfile.TemporaryFile() as reply:
-                self._run(order.encode(), scratch, reply.fileno())
+                self._run(order, scratch, reply.fileno())
                 reply.seek(0)
                 return reply.read(len(token)) == token.encode()
         except OSError as error:
@@ -61,12 +62,19 @@ class Sandbox:
             env={"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "HOME": ".", "TMPDIR": "."},
             start_new_session=True,
         ) as process:
+            # A wait with a time-out polls, and would take as long again as most programs do.
+            timer = threading.Timer(CLOCK_SECONDS, _kill_group, [process.pid])
             try:
-                with suppress(subprocess.TimeoutExpired):
-                    process.communicate(order, CLOCK_SECONDS)
+                timer.start()
+                process.communicate(order)
             finally:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                timer.cancel()
+                _kill_group(process.pid)
+
+
+def _kill_group(leader: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 def _bubblewraps(python: str) -> list[list[str]]:
