@@ -65,9 +65,9 @@ async def run_served(url: str, model: str, clients: list[Client]) -> Tokens:
         ) as stream:
             async for chunk in stream:
                 tokens += (chunk.choices[0].model_extra or {})["token_ids"]
-                if len(tokens) == client.reads < client.options["max_tokens"]:
+                if len(tokens) >= client.reads and client.reads < client.options["max_tokens"]:
                     break
-        return tokens
+        return tokens[: client.reads]
 
     async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as api:
         return await asyncio.gather(*map(ask, clients))

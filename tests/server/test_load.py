@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import openai
 import pytest
@@ -13,6 +14,7 @@ import pytest
 from tests.server.conftest import Served, serving
 from thermo_engine import Engine
 
+IDS = {"return_token_ids": True}
 LONG = {"max_tokens": 4000, "ignore_eos": True}
 
 
@@ -24,18 +26,22 @@ def begin(served, **fields):
     return connection
 
 
+def tokens_of(stream):
+    return (token for chunk in stream for token in chunk.choices[0].token_ids)
+
+
 def test_64_clients_of_which_a_third_leave(tiny, engine):
     def options(client):
         return {"tau": 0.9 + client % 11 / 50, "seed": client, "ignore_eos": True, "max_tokens": 40}
 
     def ask(client):
-        extra = options(client) | {"return_token_ids": True}
+        extra = options(client) | IDS
         if client % 3 == 0:
             with served.chat(f"Question {client}", stream=True, extra=extra | LONG) as stream:
-                return [next(stream).choices[0].token_ids[0] for _ in range(3)]
+                return list(islice(tokens_of(stream), 3))
         if client % 3 == 1:
             return served.chat(f"Question {client}", extra=extra).choices[0].token_ids
-        return [c.choices[0].token_ids[0] for c in served.chat(f"Question {client}", stream=True, extra=extra)]
+        return list(tokens_of(served.chat(f"Question {client}", stream=True, extra=extra)))
 
     with (
         Engine(tiny("qwen3"), device="cpu", threads=1) as cold,
@@ -103,10 +109,10 @@ def test_the_command_takes_its_flags_and_drains_on_sigterm(tiny):
             busy = subprocess.run([*command, "--port", url.split(":")[-1]], capture_output=True, text=True, timeout=60)
             assert (busy.returncode, "change --port" in busy.stderr) == (2, True)
 
-            stream = Served(url, "k").chat(stream=True, max_tokens=1500, extra={"ignore_eos": True})
+            stream = Served(url, "k").chat(stream=True, max_tokens=1500, extra={"ignore_eos": True} | IDS)
             assert next(stream).choices[0].tau == 1.05
             process.send_signal(signal.SIGTERM)
-            assert [chunk.choices[0].finish_reason for chunk in stream] == [None] * 1498 + ["length"]
+            assert len(list(tokens_of(stream))) == 1499
             assert (process.wait(30), process.stderr.read()) == (0, "")
         finally:
             process.kill()

@@ -15,7 +15,7 @@ from tests.scripted import script_replies
 from tests.server.conftest import serving
 from tests.tiny import load_reference
 from thermo_engine import Engine
-from thermo_engine.server import relay
+from thermo_engine.server import pacing, relay
 from thermo_engine.server.thinking import ThinkingSplitter
 
 IDS = {"return_token_ids": True}
@@ -173,9 +173,17 @@ def test_the_servers_defaults_give_a_plain_client_the_method(engine, monkeypatch
 def test_a_silent_vote_keeps_its_stream_alive(served, monkeypatch):
     monkeypatch.setattr(relay, "KEEP_ALIVE_SECONDS", 0.001)
     body = {"prompt": "Hi", "stream": True, "vote": True, "max_tokens": 100, "ignore_eos": True}
-    *comments, chunk, _, _ = served.http.post("/v1/completions", json=body).text.split("\n\n")
-    assert {comment[0] for comment in comments} == {":"}
+    events = served.http.post("/v1/completions", json=body).text.split("\n\n")
+    chunk, done = (event for event in events if event.startswith("data: "))
+    assert (events[0][0], done) == (":", "data: [DONE]")
     assert json.loads(chunk.removeprefix("data: "))["choices"][0]["finish_reason"] == "length"
+
+
+@pytest.mark.parametrize(("seconds", "sizes"), [(0, [1] * 9), (1000, [1, 8])])
+def test_tokens_that_come_close_together_share_a_chunk(served, monkeypatch, seconds, sizes):
+    monkeypatch.setattr(pacing, "CHUNK_SECONDS", seconds)
+    chunks = served.complete(max_tokens=9, stream=True, extra=IDS | {"ignore_eos": True})
+    assert [len(chunk.choices[0].token_ids) for chunk in chunks] == sizes
 
 
 def test_models_and_health(served):

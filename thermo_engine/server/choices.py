@@ -32,10 +32,14 @@ class Part:
     vote: Vote | None = None
 
     @classmethod
-    def of_piece(cls, piece: Piece) -> "Part":
-        ids = [] if piece.token_id is None else [piece.token_id]
-        scores = [Scored(i, piece.logprob, piece.top_logprobs or []) for i in ids if piece.logprob is not None]
-        return cls(piece.text, ids, scores, piece.trace.finish_reason if piece.trace else None)
+    def of_pieces(cls, pieces: list[Piece]) -> "Part":
+        part = cls(finish_reason=pieces[-1].trace.finish_reason if pieces[-1].trace else None)
+        for piece in pieces:
+            part.text += piece.text
+            if piece.token_id is not None:
+                part.token_ids.append(piece.token_id)
+                part.scores.append(Scored(piece.token_id, piece.logprob, piece.top_logprobs or []))
+        return part
 
     @classmethod
     def of_trace(cls, trace: Trace, vote: Vote | None) -> "Part":

@@ -9,6 +9,7 @@ from thermo_engine.api.job import Job, Variant, make_jobs
 from thermo_engine.server.bodies import Body
 from thermo_engine.server.choices import Choice, Json, Part, Scored, winner
 from thermo_engine.server.metrics import Metrics
+from thermo_engine.server.pacing import Pacer
 from thermo_engine.server.policy import Policy
 from thermo_engine.server.refusals import Refusal
 
@@ -21,7 +22,7 @@ class Completion:
         self._engine, self._policy, self._metrics = engine, policy, metrics
         self._tokenizer = engine._checkpoint.tokenizer
         self._began = time.monotonic()
-        self._cancelled = False
+        self.cancelled = False
         self._stream: Stream | None = None
         self._jobs: list[Job] = []
         self._prompt_scores: dict[tuple[str, bytes], list[Scored]] = {}
@@ -43,7 +44,7 @@ class Completion:
 
     def cancel(self) -> None:
         """From any thread."""
-        self._cancelled = True
+        self.cancelled = True
         if self._stream:
             self._stream.cancel()
 
@@ -74,20 +75,21 @@ class Completion:
             return
         live = self.body.stream and not options.rule  # A vote has no text to show until it is over.
         begun: dict[tuple[str, int], Choice] = {}
+        pacer = Pacer()
         for event in self._events():
             job = self._jobs[int(event.id)]
             if isinstance(event, Piece):
-                if live:
+                if live and (pieces := pacer.due(event)):
                     key = event.id, event.index
                     choice = begun.get(key) or begun.setdefault(key, self._choice(job, event.index))
-                    yield choice.write(Part.of_piece(event))
+                    yield choice.write(Part.of_pieces(pieces))
             elif not live:
                 for index in [winner(event, options.rule)] if options.rule else range(options.traces):
                     yield self._choice(job, index).write(Part.of_trace(event.traces[index], event.vote))
 
     def _events(self) -> Iterator[Piece | Result]:
         assert self._stream
-        if self._cancelled:  # Before there was a stream to cancel.
+        if self.cancelled:  # Before there was a stream to cancel.
             return
         with self._stream:
             for event in self._stream:
@@ -103,7 +105,7 @@ class Completion:
         variant = job.variants[trace // options.n]
         if self.body.echo:
             echo.text = job.prompt if isinstance(job.prompt, str) else self._tokenizer.decode(job.tokens)
-            echo.scores = self._score_prompt(job, variant) if options.logprobs and not self._cancelled else []
+            echo.scores = self._score_prompt(job, variant) if options.logprobs and not self.cancelled else []
         index = int(job.id) if options.rule else int(job.id) * options.traces + trace
         return Choice(self.body, self._tokenizer, job, index, variant.mean, echo)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from thermo_engine.errors import InputError, ThermoError
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _FLAG = re.compile(r"(?<![\w-])--?([a-z][a-z-]*)")
 

@@ -41,16 +41,24 @@ class Relay(Response):
             with contextlib.suppress(RuntimeError):  # After a forced exit, the loop is closed.
                 loop.call_soon_threadsafe(self._mail.put_nowait, letter)
 
-        watcher = asyncio.create_task(self._watch(receive))
+        tasks, first = [asyncio.create_task(self._watch(receive))], None
         try:
             threading.Thread(target=self._work, args=(post,), name="request", daemon=True).start()
             first = await self._mail.get()
             if isinstance(first, Response):
                 await first(scope, receive, send)
-            else:
+            elif first is not None:
+                tasks.append(asyncio.create_task(self._keep_alive()))
                 await self._send_events(send)
+        except asyncio.CancelledError:  # A second Ctrl-C. uvicorn would print a traceback for each request.
+            refusal = Refusal(503, "the server was stopped")
+            if first is None:
+                await refuse(refusal)(scope, receive, send)
+            elif isinstance(first, bytes):
+                await send({"type": "http.response.body", "body": _event(refusal.to_dict())})
         finally:
-            watcher.cancel()
+            for task in tasks:
+                task.cancel()
             self._completion.cancel()
             self._on_end(self.status_code)
 
@@ -60,17 +68,18 @@ class Relay(Response):
         self.status_code = CLIENT_LEFT
         self._completion.cancel()
 
+    async def _keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            self._mail.put_nowait(_COMMENT)
+
     async def _send_events(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         more = True
         while more:
-            try:
-                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                    letters = [await self._mail.get()]
-            except TimeoutError:
-                letters = [_COMMENT]
+            letters = [await self._mail.get()]
             letters += [self._mail.get_nowait() for _ in range(self._mail.qsize())]
-            more = letters[-1] is not None
+            more = None not in letters
             events = b"".join(letter for letter in letters if isinstance(letter, bytes))
             await send({"type": "http.response.body", "body": events, "more_body": more})
 
@@ -87,6 +96,8 @@ class Relay(Response):
                 (reply,) = completion.objects()
                 post(Response(_encode(reply), media_type="application/json"))
         except Exception as error:
+            if completion.cancelled:  # Nobody is listening, and the engine may be closing.
+                return
             refusal = as_refusal(error, type(completion.body).model_fields)
             self.status_code = refusal.status
             post(_event(refusal.to_dict()) if streaming else refuse(refusal))
