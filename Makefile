@@ -6,17 +6,25 @@ PYBIND = -isystem $(shell $(PYTHON) -c 'import pybind11; print(pybind11.get_incl
 NATIVE = $(PYBIND) -isystem $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
 OTHER_BUILD = $(PYTHON) -m pytest -p tests.kernels.other_build
 ARM = build/arm-root
+REPORT ?= build/gpu-check.md
+EXTRA_SECONDS ?= 0
 
-.PHONY: test lint test-bf16 test-neon test-asan
+.PHONY: test lint gpu-check test-bf16 test-neon test-asan
 
 test:
-	$(PYTHON) -m pytest
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 --dist loadfile
 
 lint:
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(dir $(shell $(PYTHON) -c 'import sys; print(sys.executable)'))clang-format --dry-run --Werror $(CPP) $(HEADERS)
+
+# A checkout that is not installed is installed first, from what the environment already has.
+gpu-check:
+	@$(PYTHON) -c 'import thermo_engine.models, thermo_engine.kernels._cpu' 2> /dev/null \
+		|| $(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation -e .
+	$(PYTHON) -m bench.gpu_check $(REPORT) $(EXTRA_SECONDS)
 
 # The AVX-512 BF16 path on a CPU with only AVX-512F and BW: its one missing instruction is replaced by two FMAs.
 test-bf16: build/bf16/_cpu.so
@@ -25,12 +33,12 @@ test-bf16: build/bf16/_cpu.so
 # Needs Debian's qemu-user and g++-aarch64-linux-gnu.
 test-neon: build/neon/_cpu.so
 	KERNELS_BUILD=build/neon KERNELS_PYTHON='qemu-aarch64 -L $(ARM) $(ARM)/usr/bin/python3' \
-		$(OTHER_BUILD) tests/kernels -m 'not in_process' -k 'not reference'
+		$(OTHER_BUILD) tests/kernels -m 'not in_process' -k 'not reference and not triton'
 
 test-asan: build/asan/_cpu.so
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 KERNELS_BUILD=build/asan \
-		$(OTHER_BUILD) --capture=sys tests/kernels tests/api/test_oracle.py tests/api/test_batching.py -k 'not reference'
+		$(OTHER_BUILD) --capture=sys tests/kernels tests/api/test_oracle.py tests/api/test_batching.py -k 'not reference and not triton'
 
 build/bf16/_cpu.so: $(CPP) $(HEADERS)
 	mkdir -p $(@D)

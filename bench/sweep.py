@@ -1,4 +1,4 @@
-"""The paper's sweep on the CPU, beside transformers: `python bench/sweep.py`. Run it on an otherwise idle machine.
+"""The paper's sweep on the CPU, beside transformers: `python -m bench.sweep`. Run it on an otherwise idle machine.
 
 Both sample 110 traces of one prompt at temperature 0.8 and top-p 0.95, and ignore the end token. The engine runs 11 τ.
 transformers runs τ = 1 as one batch, which is its best case: it prefills once, in whichever dtype is faster here.
@@ -25,14 +25,14 @@ WARM_UP_TOKENS = 8
 Run = Callable[[list[int], int], int]  # From a prompt and a length to the number of tokens generated.
 
 
-def run_engine(engine: Engine, prompt: list[int], new_tokens: int) -> int:
-    options = {"tau": "0.9:1.1:0.02", "n": SAMPLES, "temperature": 0.8, "top_p": 0.95, "vote": "none", "seed": 0}
+def run_engine(engine: Engine, prompt: list[int], new_tokens: int, tau: Any = "0.9:1.1:0.02") -> int:
+    options = {"tau": tau, "n": SAMPLES, "temperature": 0.8, "top_p": 0.95, "vote": "none", "seed": 0}
     return engine.generate(prompt, max_tokens=new_tokens, ignore_eos=True, **options).usage.generated_tokens
 
 
 @torch.inference_mode()
 def run_transformers(model: Any, prompt: list[int], new_tokens: int) -> int:
-    ids = torch.tensor([prompt])
+    ids = torch.tensor([prompt], device=model.device)
     cache = model(ids[:, :-1], logits_to_keep=1).past_key_values
     cache.batch_repeat_interleave(TAUS * SAMPLES)
     ids = ids.repeat(TAUS * SAMPLES, 1)
@@ -40,7 +40,7 @@ def run_transformers(model: Any, prompt: list[int], new_tokens: int) -> int:
     out = model.generate(
         ids, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=new_tokens, **options
     )
-    return int(out.numel() - ids.numel())
+    return int(out.cpu().numel() - ids.numel())
 
 
 def main() -> None:

@@ -67,6 +67,18 @@ def test_the_default_dtype_adds_less_noise_than_one_step_of_tau(model, engine, t
     assert noise <= 1e-4 < step
 
 
+def test_rounding_every_matmul_input_as_a_gpu_does_is_still_below_one_step_of_tau(model, texts):
+    expected = {}
+    for tau in (0.9, 0.92, 1.0, 1.02, 1.1, 1.12):
+        with oracle.papers_recipe(model, tau):
+            expected[tau] = torch.cat([oracle.logits(model, tokens) for tokens in texts])
+    with Engine(oracle.SMOL, device="cpu", backend="reference") as engine:
+        for tau, following in zip(list(expected)[::2], list(expected)[1::2], strict=True):
+            noise = mean_kl(expected[tau], torch.cat([engine.logits(tokens, tau=tau) for tokens in texts]))
+            print(f"{engine}, τ {tau}: KL {noise:.1e}")
+            assert noise < mean_kl(expected[tau], expected[following])
+
+
 def test_a_trace_has_the_same_bits_alone_and_among_110(engine):
     options = {"max_tokens": 10, "seed": 3, "logprobs": True}
     batch = engine.generate(QUESTIONS[0], n=10, **options)

@@ -1,5 +1,6 @@
 """Inputs for the kernels, and float64 answers that owe nothing to the code under test."""
 
+import copy
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 
 from thermo_engine.checkpoint import Rope
 from thermo_engine.kernels.plan import Draws, Plan
+from thermo_engine.kernels.reference import ReferenceBackend
 
 
 def make_draws(count=1, *, rows=0, streams=None, position=0, top_k=0, forced=-1, seen=(), measure=False, **reals):
@@ -59,11 +61,11 @@ class Paged:
         pairs = enumerate(zip(self.lengths, lasts, strict=True))
         return [(s, p) for s, (length, n) in pairs for p in range(max(length - (n or length), 0), length)]
 
-    def step(self, rows, rope=None):
+    def step(self, rows, rope=None, entropy=False):
         sequences, positions = np.array(rows, np.int32).T.copy()
         tau = self._gather(self.tau, rows)[None].numpy()
         empty = np.zeros(0, np.int32)
-        plan = Plan(np.zeros_like(positions), positions, sequences, self.tables, tau, [], empty, make_draws(0), False)
+        plan = Plan(np.zeros_like(positions), positions, sequences, self.tables, tau, [], empty, make_draws(0), entropy)
         shape = {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.head_dim}
         return self.backend.prepare(plan, SimpleNamespace(**shape, rope=rope or no_rotation(self.head_dim)))
 
@@ -71,8 +73,15 @@ class Paged:
         qkv = torch.cat([self._gather(self.q, rows), self._gather(self.kv, rows)], 1).flatten(1)
         return self.backend.rotate_and_store(qkv.to(self.backend.device), norm, self.step(rows, rope), self.cache)
 
+    def fill(self):
+        """Stores every token. Triton's interpreter is too slow for that, and its pages have the reference's layout."""
+        filler = copy.copy(self)
+        if self.backend.name in ("triton", "flash") and self.backend.device.type == "cpu":
+            filler.backend = ReferenceBackend(self.backend.device, self.backend.dtype)
+        filler.store(self.rows())
+
     def attend(self, rows, entropy=None, q=None):
-        step = self.step(rows)
+        step = self.step(rows, entropy=entropy is not None)
         q = self.store(rows) if q is None else q
         return self.backend.attend(q, step.tau[0], step, self.cache, entropy).cpu()
 

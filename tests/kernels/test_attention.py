@@ -22,14 +22,14 @@ LAYOUTS = {
 def test_attention_with_a_tau_for_each_row_and_head(backend, shape, layout):
     lengths, prefix, last = LAYOUTS[layout]
     case = Paged(backend, shape, lengths, prefix)
-    case.store(case.rows())
+    case.fill()
     case.check(case.rows(last))
 
 
 @pytest.mark.parametrize("group", range(1, 9))
 def test_every_group_size_over_a_long_shared_prefix(backend, group):
     case = Paged(backend, (group, 1, 64), [1030, 1025, 1024, *[520] * (16 // group)], 515)
-    case.store(case.rows())
+    case.fill()
     case.check(case.rows([9, 1, 2, *[1] * (16 // group)]))
 
 
@@ -37,13 +37,13 @@ def test_every_group_size_over_a_long_shared_prefix(backend, group):
 def test_attention_at_the_ends_of_taus_range(backend, tau):
     case = Paged(backend, (4, 2, 64), [150])
     case.tau[0].fill_(tau)
-    case.store(case.rows())
+    case.fill()
     case.check(case.rows(3))
 
 
 def test_attention_entropy_is_over_the_32_largest_weights(backend):
     case = Paged(backend, (6, 2, 64), [1, 20, 32, 33, 200])
-    case.store(case.rows())
+    case.fill()
     rows = case.rows(2)
     entropy = torch.full((len(rows), 6), torch.nan, device=backend.device)
     assert torch.equal(case.attend(rows, entropy), case.attend(rows))

@@ -15,6 +15,11 @@ def tokens(sampler, logits, draws):
     return sampler.sample(logits.reshape(-1, logits.shape[-1]).to(sampler.device), draws)[:, 0].long().cpu()
 
 
+def enough(sampler, draws):
+    """Triton's interpreter takes long over a draw, so it makes a twentieth as many."""
+    return draws // 20 if sampler.name == "triton" and sampler.device.type == "cpu" else draws
+
+
 def test_the_random_numbers_are_philox():
     # Random123's known answer for Philox4x32-10 with a zero key and counter begins 0x6627e8d5.
     assert uniform(0, 0, 0) == ((0x6627E8D5 >> 9) + 0.5) / 2**23
@@ -37,7 +42,7 @@ def test_the_random_numbers_are_philox():
     ids=str,
 )
 def test_the_distribution_is_that_of_transformers(sampler, settings):
-    logits, count = 2 * torch.randn(1, 301), 3000
+    logits, count = 2 * torch.randn(1, 301), enough(sampler, 3000)
     seen = [*logits[0].topk(3).indices.tolist() * 2, int(logits.argmin())]
     processors = transformers.LogitsProcessorList(
         [
@@ -56,11 +61,12 @@ def test_the_distribution_is_that_of_transformers(sampler, settings):
     assert chisquare(*bins).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("vocab", [1, 2, 15, 256, 257, 5000])
+@pytest.mark.parametrize("vocab", [1, 2, 15, 256, 257, 5000, 40000])
 def test_every_back_end_draws_the_same_tokens(sampler, vocab):
-    logits, index = 3 * torch.randn(4, vocab), np.arange(60)
+    logits, index = 3 * torch.randn(4, vocab), np.arange(30)
+    logits[:, ::997] += 12
     draws = make_draws(
-        60, rows=index % 4, position=index * 1000, top_k=index % 3 * 9, temperature=index % 5 / 3, top_p=0.7
+        30, rows=index % 4, position=index * 1000, top_k=index % 3 * 9, temperature=index % 5 / 3, top_p=0.7
     )
     reference = ReferenceBackend(torch.device("cpu"), torch.float32)
     assert torch.equal(tokens(sampler, logits, draws), tokens(reference, logits, draws))
@@ -78,8 +84,9 @@ def test_extreme_settings_are_greedy(sampler, settings):
 def test_tied_tokens_are_equally_likely(sampler, settings):
     logits, tied = torch.zeros(600), [3, 255, 256, 599]
     logits[tied] = 8
-    counts = tokens(sampler, logits, make_draws(800, **settings)).bincount(minlength=600)
-    assert counts[tied].sum() == 800
+    count = enough(sampler, 800)
+    counts = tokens(sampler, logits, make_draws(count, **settings)).bincount(minlength=600)
+    assert counts[tied].sum() == count
     assert chisquare(counts[tied]).pvalue > 1e-3
     assert tokens(sampler, logits, make_draws(temperature=0)) == 3
 

@@ -28,7 +28,7 @@ class Graphs:
         self.replays: dict[int, Replay] = {}
         nothing = empty_plan(self._config.layers, self._config.heads)  # All padding, so that it writes to no page.
         for rows in sorted(self._backend.graph_sizes, reverse=True):  # The smaller reuse the largest one's memory.
-            step = self._backend.prepare_in_place(nothing, self._config, rows)
+            step: Any = self._backend.prepare_in_place(nothing, self._config, rows)
             self.replays[rows] = Replay(step, self._backend.capture(partial(decoder.forward, step, caches)))
 
     def prepare(self, plan: Plan) -> Replay | None:

@@ -26,7 +26,8 @@ def plan_step(batch: Batch, before: Planned | None = None) -> Planned:
     tokens, positions, outputs, seen = (array("i") for _ in range(4))
     tables = np.zeros((len(batch.chunks), max(len(sequence.pages) for sequence, _ in batch.chunks)), np.int32)
     sampling: dict[LiveTrace, int] = {}
-    readings, integers, reals, predictable = [], [], [], True
+    integers: list[tuple[int, ...]] = []
+    readings, reals, predictable = [], [], True
     for index, (sequence, end) in enumerate(batch.chunks):
         request, begin, settings = sequence.request, sequence.computed, sequence.request.sampling
         tokens += sequence.tokens[begin:end]

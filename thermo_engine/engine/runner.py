@@ -36,7 +36,7 @@ class Flight:
         if not top:
             return [Drawn(int(token), *measures) for token, *measures in rows]
         tops = (list(zip(map(int, row[-2 * top : -top]), row[-top:], strict=True)) for row in rows)
-        return [Drawn(int(row[0]), *row[1 : -2 * top], top=best) for row, best in zip(rows, tops, strict=True)]
+        return [Drawn(int(row[0]), *row[1 : -2 * top])._replace(top=best) for row, best in zip(rows, tops, strict=True)]
 
 
 class Runner:

@@ -32,10 +32,12 @@ class Finding:
     detail: str
 
 
-def check_kernels(backend: AnyBackend, config: ModelConfig) -> list[Finding]:
+def check_kernels(backend: AnyBackend, config: ModelConfig, only: str | None = None) -> list[Finding]:
     """It goes on after a failure, so that one run shows every fault."""
     reference, bound, findings = ReferenceBackend(backend.device, backend.dtype), BOUNDS[backend.dtype], []
     for kernel, operation in _operations(backend):
+        if only not in (None, kernel):
+            continue
         try:
             with backend.active():
                 found, expected = (operation(Trial(each, config)).float() for each in (backend, reference))
@@ -143,6 +145,6 @@ def _sample(trial: Trial) -> Tensor:
     integers = [(i % 3, (i - 5) << 40, 9 * i, i % 4 * 5, -1, 0, 2) for i in range(12)]
     reals = [(i % 5 / 3, 1 - i % 3 / 5, i % 2 / 20, 1.05) for i in range(12)]
     draws = Draws(np.array(integers, np.int64), np.array(reals, np.float32), np.array([0, 1], np.int32), measure=True)
-    plain = replace(draws, integers=draws.integers * [1, 1, 1, 1, 1, 0, 0], seen=draws.seen[:0])
+    plain = replace(draws, integers=np.pad(draws.integers[:, :5], [(0, 0), (0, 2)]), seen=draws.seen[:0])
     token, logprob, entropy = torch.cat([trial.backend.sample(logits, each) for each in (draws, plain)]).T
     return torch.stack([token.sin(), token.cos(), logprob, entropy], 1)  # Any other token is then a large error.

@@ -30,7 +30,7 @@ class Trial:
         return torch.from_numpy(self._random.standard_normal(shape, np.float32)).to(self.backend.device)
 
     def weight(self, outputs: int, inputs: int) -> Tensor:
-        return (self.noise(outputs, inputs) / inputs**0.5).to("cpu", self.backend.dtype)
+        return self.noise(outputs, inputs).div(inputs**0.5).to("cpu", self.backend.dtype)
 
     def prepare(self, rows: Rows) -> Step:
         step: Step = self.backend.prepare(self._plan(rows), self.config)

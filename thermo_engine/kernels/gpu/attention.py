@@ -12,9 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from thermo_engine.kernels.gpu import FMA
 from thermo_engine.kernels.gpu.worklist import CHUNK, NARROW, TILE_FIELDS, WIDE
 
 LOG2_E = 1.4426950408889634
+# For narrow and for wide tiles. A program beyond the list's end leaves at once but is not free, so there are only
+# enough to fill a GPU several times, and each may take several tiles.
+MOST_PROGRAMS = (8192, 1024)
 
 
 @dataclass(frozen=True)
@@ -106,16 +110,24 @@ def attend(
     lse, parts = scratch.tensor_split([len(scratch) // (size + 1)])
     block_d, scale = max(16, triton.next_power_of_2(size)), LOG2_E / size**0.5
     # The 16-bit settings were the best of a search on an H100. Float32 must fit the 99 KiB of smaller cards.
-    # Programs beyond the list's length leave at once, but are not free, so few are launched and each may take several.
-    launches = ((tiles.narrow, NARROW, 2, 8192), (tiles.wide, WIDE, 3, 1024))
-    for which, (listed, block_m, stages, programs) in enumerate(launches):
-        block_n, stages = (32, 1) if q.dtype == torch.float32 else (64, stages)
+    for which, (listed, block_m, stages) in enumerate([(tiles.narrow, NARROW, 2), (tiles.wide, WIDE, 3)]):
+        block_n, warps, stages = (16, 8, 1) if q.dtype == torch.float32 else (64, 4, stages)
         if len(listed):
-            attend_tiles[kv_heads, min(len(listed), triton.cdiv(programs, kv_heads))](
+            attend_tiles[kv_heads, min(len(listed), triton.cdiv(MOST_PROGRAMS[which], kv_heads))](
                 q, cache, tau, positions, tables, listed, tiles.counts, tiles.first_part, parts, lse, scale,
                 WHICH=which, FIELDS=TILE_FIELDS, CHUNK=CHUNK, PAGE=page_size, HEADS=heads, GROUP=heads // kv_heads,
-                D=size, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d, num_warps=4, num_stages=stages,
+                D=size, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d, num_warps=warps, num_stages=stages, **FMA,
             )  # fmt: skip
     merge_parts[rows, triton.cdiv(heads, 4)](
-        parts, lse, tiles.first_part, out, HEADS=heads, D=size, BLOCK_H=4, BLOCK_S=8, BLOCK_D=block_d, num_warps=4
+        parts,
+        lse,
+        tiles.first_part,
+        out,
+        HEADS=heads,
+        D=size,
+        BLOCK_H=4,
+        BLOCK_S=8,
+        BLOCK_D=block_d,
+        num_warps=4,
+        **FMA,
     )

@@ -43,6 +43,7 @@ class GraphPool:
     def __init__(self) -> None:
         self._memory: Any = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # A pool whose graphs have all been freed cannot be used again.
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         # A first run compiles kernels and gives cuBLAS its workspace for this stream. Neither can be captured.
@@ -50,6 +51,7 @@ class GraphPool:
         with torch.cuda.stream(self._stream):
             compute()
         graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
             out = compute()
 

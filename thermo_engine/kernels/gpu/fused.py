@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from thermo_engine.kernels.gpu import FMA
 from thermo_engine.kernels.interface import QKNorm, Step
 
 
@@ -17,6 +18,7 @@ def add_norm_rows(RESIDUAL, UPDATE, WEIGHT, OUT, eps, WIDTH: tl.constexpr, BLOCK
     x = tl.load(RESIDUAL + at, mask=inside, other=0.0)
     if UPDATE is not None:
         x += tl.load(UPDATE + at, mask=inside, other=0.0)
+        tl.debug_barrier()  # In a narrow row several warps hold the same elements, and all must have read them.
         tl.store(RESIDUAL + at, x, mask=inside)
     scale = tl.rsqrt(tl.sum(x * x, 0) / WIDTH + eps)
     tl.store(OUT + at, x * scale * tl.load(WEIGHT + i, mask=inside, other=0.0), mask=inside)
@@ -26,7 +28,7 @@ def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     rows, width = residual.shape
     block = triton.next_power_of_2(width)
     add_norm_rows[(rows,)](
-        residual, update, weight, out, eps, WIDTH=width, BLOCK=block, num_warps=4 if block <= 2048 else 8
+        residual, update, weight, out, eps, WIDTH=width, BLOCK=block, num_warps=4 if block <= 2048 else 8, **FMA
     )
 
 
@@ -41,7 +43,7 @@ def swiglu_blocks(GATE_UP, OUT, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 def swiglu(gate_up: Tensor, out: Tensor) -> None:
     rows, width = out.shape
-    swiglu_blocks[rows, triton.cdiv(width, 1024)](gate_up, out, WIDTH=width, BLOCK=1024, num_warps=4)
+    swiglu_blocks[rows, triton.cdiv(width, 1024)](gate_up, out, WIDTH=width, BLOCK=1024, num_warps=4, **FMA)
 
 
 @triton.jit
@@ -90,5 +92,5 @@ def rotate_and_store(qkv: Tensor, norm: QKNorm | None, step: Step, slots: Tensor
     rotate_heads[(triton.cdiv(rows * (heads + 2 * kv_heads), 32),)](
         qkv, step.cos, step.sin, q_norm, k_norm, slots, q, cache, rows, eps,
         NORM_FIRST=first, HEADS=heads, KV_HEADS=kv_heads, HALF=size // 2, PAGE=page_size,
-        BLOCK_H=32, BLOCK_D=triton.next_power_of_2(size // 2), num_warps=8,
+        BLOCK_H=32, BLOCK_D=triton.next_power_of_2(size // 2), num_warps=8, **FMA,
     )  # fmt: skip

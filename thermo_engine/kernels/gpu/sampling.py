@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from thermo_engine.kernels.gpu import FMA
 from thermo_engine.kernels.plan import Draws
 from thermo_engine.kernels.transfer import upload
 
@@ -129,7 +130,7 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
     block = min(MOST_BLOCK, triton.next_power_of_2(vocab))
     sample_rows[(len(out),)](
         logits, scores, pivots, integers, reals, out, int(penalised), int(draws.measure),
-        VOCAB=vocab, BLOCK=block, BLOCKS=triton.next_power_of_2(triton.cdiv(vocab, block)), num_warps=16,
+        VOCAB=vocab, BLOCK=block, BLOCKS=triton.next_power_of_2(triton.cdiv(vocab, block)), num_warps=16, **FMA,
     )  # fmt: skip
     return out
 

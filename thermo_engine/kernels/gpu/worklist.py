@@ -30,7 +30,8 @@ class Work:
 def list_work(plan: Plan, group: int, page_size: int, most_parts: int) -> list[Work]:
     """Nearly always one entry. Prefill far into a long context takes several, each within `most_parts`."""
     first_part = np.concatenate([[0], np.cumsum(plan.positions // CHUNK + 1)])
-    works, begin = [], 0
+    works: list[Work] = []
+    begin = 0
     while not works or begin < len(plan.positions):
         end = int(np.searchsorted(first_part, first_part[begin] + most_parts, side="right")) - 1
         tiles = _tiles(plan.positions[begin:end], plan.sequences[begin:end], plan.tables, group, page_size)

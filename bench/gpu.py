@@ -1,0 +1,140 @@
+"""The GPU benchmark: `python -m bench.gpu SECTION MODEL` prints its figures as JSON. It needs no weights.
+
+Kernels are timed as graph replays with the L2 cache flushed before each, on shuffled pages with a τ for each row and
+head. The peers get contiguous keys and one scale. Every figure is a median.
+"""
+
+import json
+import random
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+import triton.testing
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from bench.sweep import SAMPLES, TAUS, Run, run_engine, run_transformers
+from thermo_engine import Engine
+from thermo_engine.checkpoint import open_checkpoint
+from thermo_engine.checkpoint.families import find_known
+from thermo_engine.kernels.choice import choose_backend
+from thermo_engine.kernels.plan import Draws, empty_plan
+
+Figures = dict[str, float | str]
+
+
+@dataclass
+class Bench:
+    model: str
+    traces: int = TAUS * SAMPLES
+    keys: int = 8192
+    tokens: int = 128  # Of the prompt, and of each trace.
+    repeats: int = 3
+    dtype: torch.dtype = torch.bfloat16
+
+    def __post_init__(self) -> None:
+        self.config = open_checkpoint(self.model, random_weights=True).config
+        self.backend = choose_backend("triton", "auto").make(self.dtype)
+        self.device = self.backend.device
+
+    def microseconds(self, call: Callable[[], Any], graph: bool = True) -> float:
+        with self.backend.active():
+            call = self.backend.capture(call) if graph else call
+            return round(1e3 * float(triton.testing.do_bench(call, warmup=5, rep=40, return_mode="median")), 1)
+
+    def attention(self) -> Figures:
+        config, source = self.config, torch.empty(self.keys << 17, dtype=self.dtype, device=self.device)
+        copy = self.microseconds(partial(torch.empty_like(source).copy_, source), graph=False)  # Slower in a graph.
+        figures: Figures = {"copy GB/s": round(2 * source.nbytes / copy / 1e3)}
+        q = torch.randn(self.traces, config.heads, 1, config.head_dim, dtype=self.dtype, device=self.device)
+        k, v = (q.new_empty(self.traces, config.kv_heads, self.keys, config.head_dim).normal_() for _ in "kv")
+        times = {"ours": self._paged(0, self.keys)}
+        for name, peer in (("cuDNN", SDPBackend.CUDNN_ATTENTION), ("flash", SDPBackend.FLASH_ATTENTION)):
+            attend = partial(torch.nn.functional.scaled_dot_product_attention, q, k, v, enable_gqa=True)
+            try:
+                with sdpa_kernel(peer):
+                    times[name] = self.microseconds(attend)
+                figures[f"our time over {name}'s"] = round(times["ours"] / times[name], 3)
+            except RuntimeError as error:
+                figures[name] = f"cannot run: {error}"
+        for name, took in times.items():
+            figures |= {f"{name} µs": took, f"{name} GB/s": round((k.nbytes + v.nbytes) / took / 1e3)}
+        shared, apart = self._paged(self.keys, 64), self._paged(0, self.keys + 64)
+        return figures | {
+            "shared prompt µs": shared,
+            "nothing shared µs": apart,
+            "gain from sharing": round(apart / shared, 1),
+        }
+
+    def _paged(self, shared: int, own: int) -> float:
+        config, ops, size = self.config, self.backend, self.backend.page_size
+        pages = np.random.default_rng(0).permutation((shared + self.traces * own) // size).astype(np.int32)
+        common, rest = pages[: shared // size], pages[shared // size :].reshape(self.traces, -1)
+        plan = replace(
+            empty_plan(config.layers, config.heads),
+            tokens=np.zeros(self.traces, np.int32),
+            positions=np.full(self.traces, shared + own - 1, np.int32),
+            sequences=np.arange(self.traces, dtype=np.int32),
+            tables=np.hstack([np.tile(common, (self.traces, 1)), rest]),
+            tau=np.random.default_rng(1)
+            .uniform(0.9, 1.1, (config.layers, self.traces, config.heads))
+            .astype(np.float32),
+        )
+        rows = min((rows for rows in ops.graph_sizes if rows >= self.traces), default=self.traces)
+        step: Any = ops.prepare_in_place(plan, config, rows)  # Padded and launched just as the engine's graphs do it.
+        cache = ops.new_cache(1, len(pages), config.kv_heads, config.head_dim)[0].normal_()
+        q = cache.new_empty(rows, config.heads, config.head_dim).normal_()
+        return self.microseconds(lambda: ops.attend(q, step.tau[0], step, cache))
+
+    def sampling(self) -> Figures:
+        """With the upload of its settings, which a graph cannot hold."""
+        figures: Figures = {}
+        for spread, top_k in ((1, 0), (3, 0), (6, 0), (3, 20)):
+            logits = spread * torch.randn(self.traces, self.config.vocab, device=self.device)
+            integers = np.array([(row, 7919 * row, 0, top_k, -1, 0, 0) for row in range(self.traces)], np.int64)
+            reals = np.tile(np.array([0.8, 0.95, 0, 1], np.float32), (self.traces, 1))
+            sample = partial(self.backend.sample, logits, Draws(integers, reals, np.zeros(0, np.int32), measure=False))
+            figures[f"µs at a logit spread of {spread}, top-k {top_k}"] = self.microseconds(sample, graph=False)
+        return figures
+
+    def engine(self) -> Figures:
+        known = find_known(self.model)
+        settings = (
+            transformers.AutoConfig.for_model(**known.config)
+            if known
+            else transformers.AutoConfig.from_pretrained(self.model)
+        )
+        with self.device:
+            peer = transformers.AutoModelForCausalLM.from_config(settings, dtype=self.dtype).eval()
+        maps = np.random.default_rng(0).uniform(0.9, 1.1, (TAUS, self.config.layers, self.config.heads))
+        with Engine(self.model, random_weights=True, kv_cache="8GiB") as engine:
+            runs: dict[str, Run] = {
+                "11 τ": partial(run_engine, engine),
+                "11 per-head maps": partial(run_engine, engine, tau=maps),
+                "τ = 1": partial(run_engine, engine, tau=[1] * TAUS),
+                "transformers": partial(run_transformers, peer),
+            }
+            _warm_up, *rounds = [
+                {name: self._speed(run) for name, run in runs.items()} for _ in range(1 + self.repeats)
+            ]
+        speeds = {name: statistics.median(each[name] for each in rounds) for name in runs}
+        figures: Figures = {f"{name} tokens/s": round(speed) for name, speed in speeds.items()}
+        for name in ("11 τ", "11 per-head maps"):
+            figures[f"time of {name} over τ = 1"] = round(speeds["τ = 1"] / speeds[name], 3)
+        return figures | {"speed over transformers'": round(speeds["11 τ"] / speeds["transformers"], 2)}
+
+    def _speed(self, run: Run) -> float:
+        prompt, began = random.choices(range(5, self.config.vocab), k=self.tokens), time.perf_counter()
+        return run(prompt, self.tokens) / (time.perf_counter() - began)
+
+
+if __name__ == "__main__":
+    section, model = sys.argv[1:]
+    print(json.dumps(getattr(Bench(model), section)(), indent=2, ensure_ascii=False))

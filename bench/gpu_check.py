@@ -1,0 +1,72 @@
+"""`make gpu-check`: the GPU's tests and benchmarks, into one report. It needs no network and no weights.
+
+Each part runs in a process of its own, under a time limit, and a failure stops none of the others.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+PYTEST = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+WORKERS = str(min(8, os.cpu_count() or 1))  # Most of the kernel table's time goes into compiling for its odd shapes.
+# Title, arguments to `python -m`, and the most seconds. The limits add up to under eight minutes.
+PARTS = [
+    ("Hardware and self-check", ["thermo_engine", "check", "--device", "cuda", "--backend", "triton"], 60),
+    ("Kernel table", [*PYTEST, "-n", WORKERS, "tests/kernels", "-k", "triton or flash"], 100),
+    ("Engine, and graphs against eager", [*PYTEST, "tests/gpu/test_engine.py", "tests/gpu/test_graphs.py"], 120),
+    *(
+        (f"{section.capitalize()} on {model}", ["bench.gpu", section, model], seconds)
+        for model in ("qwen3-1.7b", "r1-1.5b")
+        for section, seconds in (("attention", 20), ("engine", 65))
+    ),
+    ("Sampling", ["bench.gpu", "sampling", "qwen3-1.7b"], 20),
+]
+
+
+def run_part(arguments: list[str], seconds: float) -> tuple[str, str]:
+    """The verdict and the output."""
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": "0", "PYTHONUNBUFFERED": "1"}
+    with subprocess.Popen(
+        [sys.executable, "-m", *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        env=environment,
+        start_new_session=True,
+    ) as process:
+        try:
+            output = process.communicate(timeout=seconds)[0]
+        except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
+            os.killpg(process.pid, signal.SIGKILL)
+            if isinstance(stop, KeyboardInterrupt):
+                raise
+            return f"FAILED: still running after {seconds:g} s", process.communicate()[0]
+    return f"FAILED with status {process.returncode}" if process.returncode else "ok", output
+
+
+def main(report: Path, parts: list[tuple[str, list[str], int]], slack: float = 0) -> int:
+    """A part may also use the time that those before it left."""
+    report.parent.mkdir(parents=True, exist_ok=True)
+    sections, failures, deadline = ["# GPU check\n"], 0, time.monotonic() + slack
+    for title, arguments, seconds in parts:
+        began, deadline = time.monotonic(), deadline + seconds
+        verdict, output = run_part(arguments, round(deadline - began))
+        failures += verdict != "ok"
+        heading = f"{title}: {verdict} ({time.monotonic() - began:.0f} s)"
+        print(heading, flush=True)
+        sections.append(f"## {heading}\n\n```\n{output.strip()}\n```\n")
+        report.write_text("\n".join(sections), encoding="utf-8")
+    print(f"{failures} of {len(parts)} parts failed; see {report}")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    import torch
+
+    if not torch.cuda.is_available():
+        sys.exit(f"torch {torch.__version__} finds no CUDA device; `make test` runs what can be proved without one")
+    sys.exit(main(Path(sys.argv[1]), PARTS, slack=float(sys.argv[2])))

@@ -1,0 +1,68 @@
+"""`python -m tests.gpu.compile_kernels ARCH`: compiles every kernel of a dry run, and prints what each needs.
+
+No GPU is needed. The launches go through Triton's own code, so each build is the one that a real launch would get.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from tests.gpu.dry_run import dry_runner, dry_sweeps
+
+MODELS = ["qwen3-0.6b", "qwen3-1.7b", "r1-1.5b", "hunyuan-1.8b"]
+BUILDS = [*((model, torch.bfloat16) for model in [*MODELS, "smollm2-135m"]), ("qwen3-0.6b", torch.float32)]
+
+
+def needs(kernel):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {
+        "registers": registers,
+        "spilled": stack,
+        "shared": kernel.metadata.shared,
+        "dots": kernel.asm["ttir"].count("tt.dot "),
+        "tensor_cores": "mma" in kernel.asm["ptx"] and all_dots_are_mma(kernel),
+        "wide_loads": "cp.async" in kernel.asm["ptx"] or "ld.global.v4" in kernel.asm["ptx"],
+    }
+
+
+def all_dots_are_mma(kernel):
+    dots = [line for line in kernel.asm["ttgir"].splitlines() if re.search(r"= (tt\.dot|ttng\.warp_group_dot) ", line)]
+    return bool(dots) and all("#mma" in line.rpartition("->")[2] for line in dots)
+
+
+def main(arch):
+    target = GPUTarget("cuda", arch, 32)
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(driver)
+    run, built = JITFunction.run, {}
+
+    def compile_only(self, *args, grid, warmup, **settings):
+        assert all(0 < size <= most for size, most in zip(grid, (2**31 - 1, 65535, 65535), strict=False)), grid
+        kernel = run(self, *args, grid=grid, warmup=True, **settings)
+        name = self.__name__ + {0: " narrow", 1: " wide", None: ""}[settings.get("WHICH")]
+        built[kernel.hash] = name, kernel
+
+    JITFunction.run = compile_only
+    for model, dtype in BUILDS:
+        built.clear()
+        dry_sweeps(dry_runner(model, dtype, capture=lambda compute: compute))
+        for name, kernel in built.values():
+            print(json.dumps({"model": model, "dtype": str(dtype), "kernel": name, **needs(kernel)}), flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

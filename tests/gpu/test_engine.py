@@ -1,0 +1,126 @@
+"""The whole engine on the Triton back end: on a GPU if there is one, and under the interpreter if not."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests import oracle
+from tests.kernels.cases import Paged
+from tests.tiny import FAMILIES, load_reference, make_checkpoint
+from thermo_engine import Engine, InputError, ThermoError
+from thermo_engine.checkpoint import open_checkpoint
+from thermo_engine.kernels.choice import choose_backend
+from thermo_engine.kernels.gpu import cuda
+from thermo_engine.kernels.gpu.backend import TritonBackend
+from thermo_engine.kernels.selfcheck import require_sound_kernels
+
+GPU = torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a CUDA device")
+PROMPT = list(range(20, 39))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_tokens_are_the_references_and_the_oracles(tiny, family):
+    options = {"tau": [0.7, 1.3], "temperature": 0, "max_tokens": 5, "ignore_eos": True}
+    with Engine(tiny(family), backend="triton", kv_cache="8MiB") as engine:
+        traces = engine.generate(PROMPT, **options).traces
+    with Engine(tiny(family), backend="reference", kv_cache="8MiB") as engine:
+        assert traces == engine.generate(PROMPT, **options).traces
+    for trace in traces:
+        with oracle.scaled_queries(load_reference(tiny(family)), trace.tau, len(PROMPT) - 1) as model:
+            assert oracle.is_greedy(model, PROMPT, trace.token_ids)
+
+
+def test_the_command_samples_the_cpus_tokens_and_measures(tiny):
+    flags = "Hi --raw --tau 0.8,1.2 -n 2 --seed 1 --max-tokens 4 --top-k 30 --entropy --top-logprobs 2 --json".split()  # noqa: SIM905
+    command = [sys.executable, "-m", "thermo_engine", "generate", "-m", tiny("qwen3"), "--dtype", "float32", *flags]
+    found, expected = (json.loads(subprocess.check_output([*command, "--backend", name])) for name in ("triton", "cpu"))
+    assert found["settings"]["backend"] == "triton"
+    for ours, theirs in zip(found["traces"], expected["traces"], strict=True):
+        assert ours["token_ids"] == theirs["token_ids"]
+        for measure in ("logprobs", "top_logprobs", "decoding_entropy", "attention_entropy"):
+            torch.testing.assert_close(torch.tensor(ours[measure]), torch.tensor(theirs[measure]), atol=1e-3, rtol=0)
+
+
+def test_the_self_check_names_what_failed_and_remembers_only_a_pass(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    config, backend = open_checkpoint(tiny("hunyuan")).config, choose_backend("triton", "auto").make(torch.float32)
+    attend = backend.attend
+    require_sound_kernels(backend, config, "one device")
+    backend.attend = lambda q, tau, *rest: attend(q, torch.ones_like(tau), *rest)
+    backend.swiglu = None
+    require_sound_kernels(backend, config, "one device")
+    with pytest.raises(ThermoError, match=r"another: SwiGLU \(TypeError.*attention in decode.*--backend reference"):
+        require_sound_kernels(backend, config, "another")
+    assert len(list(tmp_path.glob("*/*/*"))) == 1
+
+
+def test_cublas_settings_are_put_back(monkeypatch):
+    if not GPU:  # A CPU build of torch refuses to prefer cuBLASLt.
+        chosen = [torch.backends.cuda.preferred_blas_library()]
+        monkeypatch.setattr(torch._C, "_get_blas_preferred_backend", lambda: chosen[-1])
+        monkeypatch.setattr(torch._C, "_set_blas_preferred_backend", chosen.append)
+
+    def settings():
+        matmul = torch.backends.cuda.matmul
+        return torch.backends.cuda.preferred_blas_library().name, matmul.allow_bf16_reduced_precision_reduction_split_k
+
+    before = settings()
+    with cuda.without_split_k():
+        assert settings() == ("Cublaslt", False)
+    assert settings() == before
+
+
+def test_shapes_that_the_kernels_lack_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"size up to 128.*--backend reference"):
+        Engine(make_checkpoint(tmp_path, "llama", head_dim=256), backend="triton")
+
+
+@pytest.mark.parametrize(("capability", "works"), [((7, 5), False), ((8, 0), True)])
+def test_auto_takes_the_gpu_or_says_why_not(monkeypatch, capability, works):
+    facts = {"is_available": True, "device_count": 1, "current_device": 0, "get_device_name": "a GPU"}
+    for name, value in (facts | {"get_device_capability": capability}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    if works:
+        backend = choose_backend("auto", "auto").make(torch.bfloat16)
+        assert (type(backend), backend.device, len(backend.graph_sizes)) == (TritonBackend, torch.device("cuda:0"), 8)
+    else:
+        with pytest.raises(InputError, match=r"Ampere.*--device cpu"):
+            choose_backend("auto", "auto")
+    assert choose_backend("cpu", "auto").device.type == "cpu"
+
+
+@needs_gpu
+def test_bfloat16_logits_are_near_the_oracles(tiny):
+    folder, tokens = tiny("qwen3", torch.bfloat16), PROMPT * 60
+    with oracle.papers_recipe(load_reference(folder), 0.9) as model:
+        expected = oracle.logits(model, tokens)
+        plain = oracle.logits(model.bfloat16(), tokens)
+    with Engine(folder, kv_cache="1GiB") as engine:
+        assert (engine.logits(tokens, tau=0.9) - expected).abs().max() <= 2 * (plain - expected).abs().max()
+
+
+@needs_gpu
+def test_a_real_shape_decodes_alike_with_and_without_graphs_and_gives_its_memory_back():
+    options = {"n": 10, "max_tokens": 48, "ignore_eos": True, "seed": 0, "logprobs": True}
+    free = torch.cuda.mem_get_info()[0]
+    with Engine("qwen3-0.6b", random_weights=True) as engine:
+        assert engine._pool.capacity * engine._page_bytes > free / 2
+        engine.generate(PROMPT * 55, **options)  # So that both runs find the prompt cached.
+        replayed = engine.generate(PROMPT * 55, **options).traces
+        engine._loop.runner.graphs.replays.clear()
+        assert engine.generate(PROMPT * 55, **options).traces == replayed
+    assert torch.cuda.mem_get_info()[0] > free - 2**30
+
+
+@needs_gpu
+def test_pages_past_two_to_the_31_elements():
+    case = Paged(choose_backend("triton", "auto").make(torch.bfloat16), (16, 8, 128), [600])
+    first = 2**31 // case.cache[0].numel() + 1
+    case.cache = case.backend.new_cache(1, first + len(case.cache), 8, 128)[0]
+    case.tables += first
+    case.fill()
+    case.check(case.rows(3))
