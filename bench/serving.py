@@ -1,4 +1,4 @@
-"""The server's throughput beside the Python API's: `python bench/serving.py`. Run it on an otherwise idle machine.
+"""The server's throughput beside the Python API's: `python -m bench.serving`. Run it on an otherwise idle machine.
 
 Each client streams one chat completion through the `openai` package, with its own prompt, τ and seed, and every third
 leaves after a quarter of its tokens. Offline, the same traces run as one batch in this process, the leavers' ending at
