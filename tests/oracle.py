@@ -52,3 +52,11 @@ def logits(model, tokens):
 def is_greedy(model, prompt, tokens):
     """Greedy decoding gives `tokens` exactly when each is the likeliest after those before it."""
     return bool(tokens) and logits(model, prompt + tokens)[len(prompt) - 1 : -1].argmax(-1).tolist() == tokens
+
+
+def entropies(model, tokens, top=32):
+    """From the logits, [len], and from the eager attention weights, [len, layers, heads]."""
+    out = model(torch.tensor([tokens]), output_attentions=True)
+    largest = torch.cat(out.attentions).topk(min(top, len(tokens))).values.permute(2, 0, 1, 3)
+    weights = largest / largest.sum(-1, keepdim=True)
+    return torch.distributions.Categorical(logits=out.logits[0]).entropy(), -torch.xlogy(weights, weights).sum(-1)

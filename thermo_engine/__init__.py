@@ -9,17 +9,33 @@ from typing import TYPE_CHECKING, Any
 from thermo_engine.errors import InputError, ThermoError
 
 if TYPE_CHECKING:
+    from thermo_engine.analysis.analyze import analyze
     from thermo_engine.api.engine import Engine
     from thermo_engine.api.results import Piece, Result, Trace
     from thermo_engine.api.stream import Stream
+    from thermo_engine.evaluation.analyses import Analysis
     from thermo_engine.evaluation.evaluate import evaluate
     from thermo_engine.evaluation.report import Report
     from thermo_engine.voting import Vote
 
-__all__ = ["Engine", "InputError", "Piece", "Report", "Result", "Stream", "ThermoError", "Trace", "Vote", "evaluate"]
+__all__ = [
+    "Analysis",
+    "Engine",
+    "InputError",
+    "Piece",
+    "Report",
+    "Result",
+    "Stream",
+    "ThermoError",
+    "Trace",
+    "Vote",
+    "analyze",
+    "evaluate",
+]
 
 # Loaded on first use, so that the commands that need no model start without torch.
 _HOMES = {
+    "Analysis": "evaluation.analyses",
     "Engine": "api.engine",
     "Piece": "api.results",
     "Report": "evaluation.report",
@@ -27,6 +43,7 @@ _HOMES = {
     "Stream": "api.stream",
     "Trace": "api.results",
     "Vote": "voting",
+    "analyze": "analysis.analyze",
     "evaluate": "evaluation.evaluate",
 }
 

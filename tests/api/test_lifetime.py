@@ -34,6 +34,14 @@ def test_threads_share_an_engine(engine, expected):
         assert list(threads.map(lambda _: engine.generate("Hi", **SHORT).traces, range(8))) == [expected] * 8
 
 
+def test_entropies_over_different_numbers_of_weights_do_not_mix(engine):
+    def measure(top):
+        return engine.entropies(range(5, 300), top=top)[1]
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(map(torch.equal, threads.map(measure, [2, 9, 32, 2]), list(map(measure, [2, 9, 32, 2]))))
+
+
 def test_it_works_inside_an_event_loop_as_in_a_notebook(engine, expected):
     async def cell():
         assert_sound(engine, expected)

@@ -77,12 +77,18 @@ def test_entropies_match_the_eager_weights(pair):
     engine, model = pair
     (trace,) = engine.generate(PROMPT, tau=0.8, max_tokens=9, ignore_eos=True, entropy=True, seed=0).traces
     with oracle.scaled_queries(model, 0.8, 36):
-        out = model(torch.tensor([PROMPT + trace.token_ids[:-1]]), output_attentions=True)
-    top = torch.cat(out.attentions)[:, :, 36:].topk(32).values
-    attention = torch.distributions.Categorical(probs=top).entropy().mean((0, 1))
-    decoding = torch.distributions.Categorical(logits=out.logits[0, 36:]).entropy()
+        decoding, attention = oracle.entropies(model, PROMPT + trace.token_ids[:-1])
+    decoding, attention = decoding[36:], attention[36:].mean((1, 2))
     assert distance(torch.tensor(trace.attention_entropy), attention) < 1e-3
     assert distance(torch.tensor(trace.decoding_entropy), decoding) < 1e-3
+
+
+@pytest.mark.parametrize(("tau", "top"), [(0.8, 32), (1.0, 32), (1.2, 32), (1.2, 5), (0.8, 1000)])
+def test_entropies_of_a_given_text_match_for_every_head(pair, tau, top):
+    engine, model = pair
+    with oracle.papers_recipe(model, tau):
+        expected = oracle.entropies(model, TOKENS, top)
+    torch.testing.assert_close(engine.entropies(TOKENS, tau=tau, top=top), expected, atol=1e-3, rtol=0)
 
 
 def test_the_repetition_penalty_is_that_of_transformers(pair):

@@ -53,6 +53,12 @@ def test_float32_matches_transformers(model, texts):
                 assert oracle.is_greedy(model, prompt, trace.token_ids)
             print(f"τ {trace.tau}: largest logit error {error:.1e}")
             assert error < 1e-3
+        for tau in (0.8, 1.0, 1.2):
+            with oracle.papers_recipe(model, tau):
+                pairs = zip(engine.entropies(tokens, tau=tau), oracle.entropies(model, tokens), strict=True)
+            errors = [float((found - expected).abs().max()) for found, expected in pairs]
+            print(f"τ {tau}: largest errors of decoding and attention entropy {errors[0]:.1e}, {errors[1]:.1e}")
+            assert max(errors) < 1e-3
         with oracle.scaled_queries(model, maps, 40):
             assert (engine.logits(tokens, tau=maps, start=40) - oracle.logits(model, tokens)).abs().max() < 1e-3
 

@@ -44,7 +44,7 @@ def dry_sweeps(runner):
         return SimpleNamespace(drawn=lambda: [Drawn(5 + draw) for draw in range(len(plan.draws.integers))])
 
     stepper = Stepper(scheduler, launch, lambda *_: None, overlap=True)
-    everything = Sampling(0.8, 20, 0.1, 1.05, logprobs=True, top_logprobs=3)
+    everything = Sampling(0.8, 20, 0.1, 1.05, measure=True, top_logprobs=3)
     for length, count, sampling in [(2500, 110, Sampling(0.95)), (1, 1, Sampling()), (333, 7, everything)]:
         request = Request([length] * length, length - 1, 4, sampling)
         taus = [TauMap.filled(0.9 + index % 11 / 50, config.layers, config.heads) for index in range(count)]

@@ -65,7 +65,9 @@ class Paged:
         sequences, positions = np.array(rows, np.int32).T.copy()
         tau = self._gather(self.tau, rows)[None].numpy()
         empty = np.zeros(0, np.int32)
-        plan = Plan(np.zeros_like(positions), positions, sequences, self.tables, tau, [], empty, make_draws(0), entropy)
+        plan = Plan(
+            np.zeros_like(positions), positions, sequences, self.tables, tau, [], empty, make_draws(0), 32 * entropy
+        )
         shape = {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.head_dim}
         return self.backend.prepare(plan, SimpleNamespace(**shape, rope=rope or no_rotation(self.head_dim)))
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from thermo_engine.api.job import Job, Prompt, checked_token_ids, make_jobs, tau_maps
-from thermo_engine.api.options import Options, one_of, parse_size, whole_number
+from thermo_engine.api.options import ATTENTION_TOP, MOST_ATTENTION_TOP, Options, one_of, parse_size, whole_number
 from thermo_engine.api.progress import Progress
 from thermo_engine.api.results import Result
 from thermo_engine.api.stream import Stream
@@ -18,7 +18,7 @@ from thermo_engine.api.sweeps import parse_taus
 from thermo_engine.checkpoint import Checkpoint, open_checkpoint
 from thermo_engine.engine.decoder import Decoder
 from thermo_engine.engine.loop import Inbox, Load, Loop
-from thermo_engine.engine.request import LiveTrace, Request
+from thermo_engine.engine.request import LiveTrace, Request, Sampling
 from thermo_engine.engine.runner import Runner, memory_advice
 from thermo_engine.errors import InputError
 from thermo_engine.kernels.choice import choose_backend
@@ -97,11 +97,32 @@ class Engine:
         self._check_fits(len(tokens))
         logits = np.empty((len(tokens), self._checkpoint.config.vocab), np.float32)
 
-        def keep(first: int, rows: torch.Tensor) -> None:
+        def keep(first: int, rows: torch.Tensor, _: None) -> None:
             logits[first : first + len(rows)] = rows.cpu().numpy()
 
         self._read(tokens, tau, start, keep)
         return torch.from_numpy(logits)
+
+    def entropies(
+        self, token_ids: Iterable[int], tau: Any = 1.0, start: int = 0, top: int = ATTENTION_TOP
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each query's decoding entropy [len], and attention entropy [len, layers, heads] over its `top` weights.
+
+        Like a row of `logits`, row i belongs to the prediction of token i + 1. Both are float32, in nats.
+        """
+        config, top = self._checkpoint.config, whole_number(top, "--attention-top", 1, MOST_ATTENTION_TOP)
+        tokens = checked_token_ids(token_ids, config)
+        self._check_fits(len(tokens))
+        decoding = np.empty(len(tokens), np.float32)
+        attention = np.empty((len(tokens), config.layers, config.heads), np.float32)
+
+        def keep(first: int, logits: torch.Tensor, entropy: torch.Tensor) -> None:
+            logprobs = logits.log_softmax(-1)
+            decoding[first : first + len(logits)] = -logprobs.exp().mul_(logprobs).sum(-1).cpu().numpy()
+            attention[first : first + len(logits)] = entropy.cpu().numpy()
+
+        self._read(tokens, tau, start, keep, top)
+        return torch.from_numpy(decoding), torch.from_numpy(attention)
 
     def close(self) -> None:
         """Frees the weights and the cache. Calls that are still running raise `ThermoError`."""
@@ -129,7 +150,7 @@ class Engine:
         self._check_fits(len(tokens))
         scores: list[Any] = [None] * (len(tokens) - 1)
 
-        def keep(first: int, rows: torch.Tensor) -> None:
+        def keep(first: int, rows: torch.Tensor, _: None) -> None:
             following = tokens[first + 1 : first + 1 + len(rows)]
             logprobs = rows[: len(following)].log_softmax(-1)
             own, best = logprobs[list(range(len(following))), following], logprobs.topk(top)
@@ -143,12 +164,21 @@ class Engine:
     def _load(self) -> Load:
         return self._loop.load()
 
-    def _read(self, tokens: list[int], tau: Any, start: int, reader: Callable[[int, torch.Tensor], None]) -> None:
+    def _read(
+        self, tokens: list[int], tau: Any, start: int, reader: Callable[[int, Any, Any], None], attention_top: int = 0
+    ) -> None:
         maps = tau_maps(parse_taus(tau), self._checkpoint.config)
         if len(maps) != 1:
             raise InputError(f"--tau must be one number or one [layers, heads] map here, not a sweep of {len(maps)}")
         inbox: Inbox = SimpleQueue()
-        request = Request(tokens, whole_number(start, "start", 0), max_tokens=1, caller=inbox, reader=reader)
+        request = Request(
+            tokens,
+            whole_number(start, "start", 0),
+            1,
+            Sampling(attention_top=attention_top),
+            caller=inbox,
+            reader=reader,
+        )
         trace = LiveTrace(request, maps[0])
         try:
             self._loop.submit({trace: None}, inbox)

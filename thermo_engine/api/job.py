@@ -45,9 +45,7 @@ class Job:
 
     @property
     def start(self) -> int:
-        """The first position whose query feels τ."""
-        tau_from = self.options.tau_from
-        return 0 if tau_from == "prompt" else len(self.tokens) - 1 + (0 if tau_from == "decode" else int(tau_from))
+        return tau_start(self.options.tau_from, len(self.tokens))
 
     @property
     def starts_in_thinking(self) -> bool:
@@ -73,6 +71,11 @@ def make_jobs(checkpoint: Checkpoint, prompts: Mapping[str, Prompt], options: Op
         except InputError as error:
             raise InputError(f"prompt {id}: {error}" if len(prompts) > 1 else str(error)) from None
     return jobs
+
+
+def tau_start(tau_from: str | int, prompt_tokens: int) -> int:
+    """The first position whose query feels τ."""
+    return 0 if tau_from == "prompt" else prompt_tokens - 1 + (0 if tau_from == "decode" else int(tau_from))
 
 
 def tau_maps(taus: Values, config: ModelConfig) -> list[TauMap]:

@@ -14,6 +14,7 @@ from thermo_engine.voting import EarlyStop, Task, VoteRule
 
 MOST_TRACES = 100_000  # For one prompt.
 MOST_TOP_LOGPROBS = 20
+ATTENTION_TOP, MOST_ATTENTION_TOP = 32, 4096  # The paper gives no K.
 _MOST_INT = 2**31 - 1
 
 
@@ -35,6 +36,7 @@ class Options:
     logprobs: bool = False
     top_logprobs: int = 0
     entropy: bool = False
+    decoding_entropy: bool = False
     raw: bool = False
     system: str | None = None
     think: bool | None = None
@@ -67,6 +69,7 @@ class Options:
             "seed": secrets.randbits(31) if self.seed is None else whole_number(self.seed, "--seed", 0, 2**64 - 1),
             "top_logprobs": whole_number(self.top_logprobs or 0, "--top-logprobs", 0, MOST_TOP_LOGPROBS),
             "logprobs": bool(self.logprobs or self.top_logprobs),
+            "decoding_entropy": bool(self.decoding_entropy or self.entropy),
             "prefix": self.prefix or "",
             "task": one_of(self.task, "--task", get_args(Task)),
             "vote": vote,

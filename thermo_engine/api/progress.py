@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from thermo_engine.api.job import Job
+from thermo_engine.api.options import ATTENTION_TOP
 from thermo_engine.api.results import Piece, Result, Settings, Trace, Usage
 from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.engine.loop import Update
@@ -38,9 +39,9 @@ class Progress:
                 options.top_k,
                 options.min_p,
                 options.repetition_penalty,
-                options.logprobs,
-                options.entropy,
-                options.top_logprobs,
+                measure=options.logprobs or options.decoding_entropy,
+                attention_top=ATTENTION_TOP if options.entropy else 0,
+                top_logprobs=options.top_logprobs,
             ),
             stop_ids=frozenset() if options.ignore_eos else checkpoint.stop_ids,
         )
@@ -93,7 +94,7 @@ class Progress:
         received, drawn, options, ended = self.running[update.trace], update.drawn, self.job.options, None
         if update.text:
             received.texts.append(update.text)
-        if drawn and (options.logprobs or options.entropy):
+        if drawn and self.request.sampling.measure:
             received.draws.append(drawn)
         if update.finish_reason:
             del self.running[update.trace]
@@ -147,6 +148,6 @@ class Progress:
             tau_map=variant.given_map,
             logprobs=[drawn.logprob for drawn in draws] if options.logprobs else None,
             top_logprobs=[list(drawn.top[:top]) for drawn in draws] if top else None,
-            decoding_entropy=[drawn.decoding_entropy for drawn in draws] if options.entropy else None,
+            decoding_entropy=[drawn.decoding_entropy for drawn in draws] if options.decoding_entropy else None,
             attention_entropy=[drawn.attention_entropy for drawn in draws] if options.entropy else None,
         )

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from thermo_engine.cli import check, eval, generate, grade, report, serve, vote
+from thermo_engine.cli import analyze, check, eval, generate, grade, report, serve, vote
 from thermo_engine.cli.terminal import safe, stderr
 from thermo_engine.errors import InputError, ThermoError
 
@@ -24,6 +24,7 @@ app.command()(grade.grade)
 app.command()(check.check)
 app.command("eval")(eval.evaluate)
 app.command()(report.report)
+app.command()(analyze.analyze)
 app.command()(serve.serve)
 
 

@@ -50,6 +50,9 @@ def generate(
     logprobs: Annotated[bool, flag(SAMPLING, "Add each token's log-probability to the JSON.", "--logprobs")] = False,
     top_logprobs: Annotated[int, flag(SAMPLING, "Add this many likeliest tokens at each step to the JSON.")] = 0,
     entropy: Annotated[bool, flag(SAMPLING, "Add decoding and attention entropy to the JSON.", "--entropy")] = False,
+    decoding_entropy: Annotated[
+        bool, flag(SAMPLING, "Add only the decoding entropy, which is nearly free.", "--decoding-entropy")
+    ] = False,
     raw: flags.RawFlag = False,
     system: flags.SystemFlag = None,
     think: flags.ThinkFlag = None,

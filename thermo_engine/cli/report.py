@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
+from thermo_engine.cli.analyze import print_analysis
 from thermo_engine.cli.flags import flag
 from thermo_engine.cli.terminal import print_json, print_table, safe, stderr, stdout
 from thermo_engine.errors import InputError
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
 
 
 def report(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Folders made by eval, finished or not.")],
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="Folders made by eval or analyze, finished or not.")
+    ],
     html: Annotated[
         Path | None, flag(None, "Also write one page with the tables, charts and traces.", metavar="FILE")
     ] = None,
@@ -64,6 +67,10 @@ def print_report(made: "Report", as_json: bool) -> None:
         for text, style in ((run["finding"], "bold"), *((note, "yellow") for note in run["notes"])):
             if text:
                 _paragraph(safe(f"{run['run']}: {text}" if len(made.runs) > 1 else text, style, one_line=True))
+    for name, analyses in made.analyses.items():
+        for analysis in analyses:
+            stdout.print()
+            print_analysis(analysis, name)
 
 
 def _paragraph(text: Text) -> None:

@@ -34,6 +34,6 @@ class Graphs:
     def prepare(self, plan: Plan) -> Replay | None:
         """Loads the plan into the smallest graph that holds it, if one does."""
         rows = min((size for size in self.replays if size >= len(plan.tokens)), default=None)
-        if rows is None or plan.attention_entropy or not self._backend.prepare_in_place(plan, self._config, rows):
+        if rows is None or plan.attention_top or not self._backend.prepare_in_place(plan, self._config, rows):
             return None
         return self.replays[rows]

@@ -61,7 +61,7 @@ def plan_step(batch: Batch, before: Planned | None = None) -> Planned:
         integers=np.array(integers, np.int64).reshape(-1, 7),
         reals=np.array(reals, np.float32).reshape(-1, 4),
         seen=np.asarray(seen),
-        measure=any(settings.logprobs or settings.entropy for settings in wanted),
+        measure=any(settings.measure for settings in wanted),
     )
     plan = Plan(
         tokens=np.asarray(tokens),
@@ -72,7 +72,7 @@ def plan_step(batch: Batch, before: Planned | None = None) -> Planned:
         copies=batch.copies,
         outputs=np.asarray(outputs),
         draws=draws,
-        attention_entropy=any(settings.entropy for settings in wanted),
+        attention_top=batch.attention_top if readings or any(settings.attention_top for settings in wanted) else 0,
         top_logprobs=max((settings.top_logprobs for settings in wanted), default=0),
     )
     return Planned(plan, sampling, readings, predictable and not readings and not seen)

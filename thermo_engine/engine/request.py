@@ -16,8 +16,8 @@ class Sampling:
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
-    logprobs: bool = False
-    entropy: bool = False
+    measure: bool = False  # Whether log-probabilities and decoding entropies are wanted.
+    attention_top: int = 0  # The K of attention entropy, or 0 for none.
     top_logprobs: int = 0
 
 
@@ -41,8 +41,8 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     stop_ids: frozenset[int] = frozenset()
     caller: Hashable = None  # Callers share the engine fairly.
-    # If given, nothing is sampled, and it is given the prompt's logits in parts, each with its first position.
-    reader: Callable[[int, Any], None] | None = None
+    # If given, nothing is sampled. It gets the prompt in parts: a first position, logits, and any attention entropy.
+    reader: Callable[[int, Any, Any], None] | None = None
     prefill_tokens: int = 0  # How many prompt positions have been computed.
     serial: int = field(default_factory=itertools.count().__next__)
 

@@ -28,6 +28,7 @@ class Flight:
     """A step that the device may still be computing."""
 
     logits: Tensor
+    entropy: Tensor | None  # [outputs, layers, heads]
     table: Callable[[], Tensor]  # A row for each draw: the fields of `Drawn`, then top ids, then top log-probabilities.
     top: int
 
@@ -80,12 +81,12 @@ class Runner:
 
             rows, top = plan.draws.integers[:, 0], min(plan.top_logprobs, logits.shape[1])
             if entropy is not None:
-                means = entropy.double().mean((0, 2)).float()
-                columns.append(means[transfer.upload(plan.outputs[rows], backend.device), None])
+                entropy = entropy.transpose(0, 1)[transfer.upload(plan.outputs, backend.device)]
+                columns.append(entropy.double().mean((1, 2)).float()[transfer.upload(rows, backend.device), None])
             if top:
                 best = logits.log_softmax(-1).topk(top)
                 columns.append(torch.cat([best.indices.float(), best.values], 1)[transfer.upload(rows, backend.device)])
-            return Flight(logits, transfer.download(torch.cat(columns, 1)), top)
+            return Flight(logits, entropy, transfer.download(torch.cat(columns, 1)), top)
 
     def _forward(self, plan: Plan) -> tuple[Tensor, Tensor | None]:
         replay = self.graphs.prepare(plan)
@@ -95,7 +96,7 @@ class Runner:
             step.tokens[rows] = self._last_tokens[draws].clamp(min=0).int()  # A failed draw's row is thrown away.
         if replay:
             return replay.run()[: len(plan.tokens)], None
-        entropy = torch.empty_like(step.tau) if plan.attention_entropy else None
+        entropy = torch.empty_like(step.tau) if plan.attention_top else None
         return self.decoder.forward(step, self._layer_caches, entropy), entropy
 
 

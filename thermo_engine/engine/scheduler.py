@@ -20,6 +20,7 @@ _MOST_LOGITS = 256  # Positions of one request in a step, when every one has a w
 class Batch:
     chunks: list[tuple[Sequence, int]] = field(default_factory=list)  # Each computes up to the position given.
     copies: list[tuple[int, int]] = field(default_factory=list)
+    attention_top: int = 0
 
 
 class Scheduler:
@@ -54,6 +55,9 @@ class Scheduler:
             index += 1
             if sequence.generated == sequence.request.max_tokens:
                 continue  # Its last token is on its way from the device.
+            top = sequence.request.sampling.attention_top
+            if top and batch.attention_top not in (0, top):
+                continue  # A step measures attention entropy over one K.
             if end - sequence.computed > 1:
                 keys = sequence.keys_ahead(self.pool.page_size)
                 if not budget or (keys and keys[0] in claimed):
@@ -63,6 +67,7 @@ class Scheduler:
                 budget -= end - sequence.computed
             if self._make_room(sequence, end, batch):
                 batch.chunks.append((sequence, end))
+                batch.attention_top = top or batch.attention_top
         batch.chunks.sort(key=lambda chunk: chunk[0].request.serial)
         return batch
 

@@ -19,6 +19,10 @@ class Launched(Protocol):
     def logits(self) -> Any:
         """[outputs, vocab], until the next launch."""
 
+    @property
+    def entropy(self) -> Any:
+        """[outputs, layers, heads], or None."""
+
     def drawn(self) -> list[Drawn]:
         """Waits for the device."""
 
@@ -62,7 +66,8 @@ class Stepper:
                 sequence.tokens[-1] = sequence.traces[0].tokens[-1]
         for sequence, begin, rows in planned.readings:
             assert sequence.request.reader
-            sequence.request.reader(begin, launched.logits[rows])
+            entropy = None if launched.entropy is None else launched.entropy[rows]
+            sequence.request.reader(begin, launched.logits[rows], entropy)
             if begin + rows.stop - rows.start == len(sequence.tokens):
                 sequence.traces[0].finish_reason = "length"
                 self._report(sequence.traces[0], None)

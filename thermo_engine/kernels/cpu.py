@@ -15,7 +15,7 @@ from torch import Tensor
 
 from thermo_engine.checkpoint import ModelConfig
 from thermo_engine.kernels import _cpu
-from thermo_engine.kernels.interface import ENTROPY_TOP, Backend, Projection, QKNorm, Step, rotation
+from thermo_engine.kernels.interface import Backend, Projection, QKNorm, Step, rotation
 from thermo_engine.kernels.plan import Draws, Floats, Plan
 
 SIDE = _cpu.SIDE
@@ -83,9 +83,8 @@ class CpuBackend(Backend[Packed, CpuStep]):
 
     def prepare(self, plan: Plan, config: ModelConfig) -> CpuStep:
         rows = _cpu.Rows(plan.positions, plan.sequences, plan.tables)
-        return CpuStep(
-            torch.from_numpy(plan.tokens), torch.from_numpy(plan.tau), *rotation(plan.positions, config.rope), rows
-        )
+        tokens, tau = torch.from_numpy(plan.tokens), torch.from_numpy(plan.tau)
+        return CpuStep(tokens, tau, *rotation(plan.positions, config.rope), plan.attention_top, rows)
 
     def embed(self, tokens: Tensor, matrix: Packed) -> Tensor:
         out = np.empty((tokens.shape[0], matrix.inputs), np.float32)
@@ -118,7 +117,7 @@ class CpuBackend(Backend[Packed, CpuStep]):
 
     def attend(self, q: Tensor, tau: Tensor, step: CpuStep, cache: Tensor, entropy: Tensor | None = None) -> Tensor:
         out = np.empty(q.shape, np.float32)
-        measures = (0, None) if entropy is None else (ENTROPY_TOP, entropy.numpy())
+        measures = (0, None) if entropy is None else (step.attention_top, entropy.numpy())
         self._kernels.attend(q.numpy(), tau.numpy(), step.rows, cache.numpy(), out, *measures)
         return torch.from_numpy(out.reshape(len(out), -1))
 

@@ -13,8 +13,6 @@ from torch import Tensor
 from thermo_engine.checkpoint import ModelConfig, Rope
 from thermo_engine.kernels.plan import Draws, Plan
 
-ENTROPY_TOP = 32  # Attention entropy is taken over this many of a head's largest weights.
-
 Projection = tuple[Tensor, Tensor | None]  # A weight [outputs, inputs] and its bias, as a checkpoint stores them.
 
 
@@ -34,6 +32,7 @@ class Step:
     tau: Tensor  # float32 [layers, rows, heads]
     cos: Tensor  # float32 [rows, head_dim / 2]
     sin: Tensor
+    attention_top: int
 
 
 MatrixT = TypeVar("MatrixT")
@@ -140,7 +139,7 @@ class Backend(ABC, Generic[MatrixT, StepT]):
     def attend(self, q: Tensor, tau: Tensor, step: StepT, cache: Tensor, entropy: Tensor | None = None) -> Tensor:
         """softmax(q·k / (τ·√d)) v over each row's own past: [rows, heads × head_dim].
 
-        `tau` is float32 [rows, heads]. `entropy`, of the same shape, is filled with the attention entropy if given.
+        `tau` is float32 [rows, heads]. `entropy`, of the same shape, is filled if given, by `step.attention_top`.
         """
 
 

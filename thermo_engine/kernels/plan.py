@@ -41,7 +41,7 @@ class Plan:
     copies: list[tuple[int, int]]  # Pages to copy (from, to), in order, before anything is written.
     outputs: Indices  # The rows whose logits are wanted, ascending.
     draws: Draws  # Their rows count within `outputs`.
-    attention_entropy: bool = False
+    attention_top: int = 0  # How many of a head's largest weights its entropy is taken over, or 0 for no entropy.
     top_logprobs: int = 0
 
 

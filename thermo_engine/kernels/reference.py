@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from thermo_engine.checkpoint import ModelConfig
-from thermo_engine.kernels.interface import ENTROPY_TOP, Backend, Projection, QKNorm, Step, rotation
+from thermo_engine.kernels.interface import Backend, Projection, QKNorm, Step, rotation
 from thermo_engine.kernels.plan import Draws, Plan
+from thermo_engine.kernels.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,11 @@ class ReferenceBackend(Backend[Projection, ReferenceStep]):
         return weight, self.vector(torch.cat([torch.zeros(len(w)) if b is None else b.float() for w, b in parts]))
 
     def prepare(self, plan: Plan, config: ModelConfig) -> ReferenceStep:
-        tokens, tau, *rows = map(torch.from_numpy, (plan.tokens, plan.tau, plan.positions, plan.sequences, plan.tables))
-        return ReferenceStep(*(x.to(self.device) for x in (tokens, tau, *rotation(plan.positions, config.rope), *rows)))
+        tokens, tau, *rows = (
+            upload(x, self.device) for x in (plan.tokens, plan.tau, plan.positions, plan.sequences, plan.tables)
+        )
+        cos, sin = (x.to(self.device) for x in rotation(plan.positions, config.rope))
+        return ReferenceStep(tokens, tau, cos, sin, plan.attention_top, *rows)
 
     def embed(self, tokens: Tensor, matrix: Projection) -> Tensor:
         return matrix[0][tokens].float()
@@ -75,7 +79,7 @@ class ReferenceBackend(Backend[Projection, ReferenceStep]):
             scores = scores.masked_fill(future, -torch.inf)
             out[rows] = torch.einsum("rhn,hnd->rhd", scores.softmax(-1), v)
             if entropy is not None:
-                entropy[rows] = entropy_of(scores.topk(min(ENTROPY_TOP, length)).values)
+                entropy[rows] = entropy_of(scores.topk(min(step.attention_top, length)).values)
         return out.flatten(1)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:

@@ -19,7 +19,7 @@ with needs_extra("eval", "the HTML report"):
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = {"rs": "#555555", "dts": "#0072b2", "ats": "#d55e00", "layerwise": "#009e73", "headwise": "#cc79a7"}
 _MARKERS = {"off": "o", "exact": "s", "confident": "^"}
-_STYLE: Any = {
+STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -33,7 +33,7 @@ def draw(table: str, rows: list[Record]) -> bytes | None:
     """An SVG, if the table has a chart."""
     if table not in _CHARTS or not rows:
         return None
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure, image = Figure(figsize=(6.4, 3.4), layout="constrained"), io.BytesIO()
         _CHARTS[table](figure, rows)

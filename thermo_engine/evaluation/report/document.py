@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from thermo_engine.errors import InputError
+from thermo_engine.evaluation.analyses import read_analyses
 from thermo_engine.evaluation.folder import RunFolder
 from thermo_engine.evaluation.grades import grade_run
 from thermo_engine.evaluation.report.exports import to_csv, to_markdown
@@ -22,12 +23,15 @@ class Report:
     """Reads run folders, and grades whatever answers are not graded yet. It needs no model and runs no generated code.
 
     `runs` describes each run. `tables` holds each table's rows by name, ready for `pandas.DataFrame`.
+    `analyses` holds, by run, what `analyze` has stored there.
     """
 
     def __init__(self, *runs: str | os.PathLike[str]) -> None:
         if not runs:
             raise InputError("give at least one run folder")
         folders = {str(Path(run)): RunFolder(run) for run in runs}
+        self.analyses = {name: found for name, folder in folders.items() if (found := read_analyses(folder.path))}
+        folders = {name: folder for name, folder in folders.items() if folder.exists() or name not in self.analyses}
         for folder in folders.values():
             folder.manifest()  # So that a misspelt last run is refused before the first is graded.
         self._outcomes = [comparable(name, grade_run(folder)) for name, folder in folders.items()]
@@ -41,19 +45,20 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """What `report --json` prints."""
-        return {"format_version": FORMAT_VERSION, "runs": self.runs, "tables": self.tables}
+        analyses = [{"run": run} | each.to_dict() for run, found in self.analyses.items() for each in found]
+        return {"format_version": FORMAT_VERSION, "runs": self.runs, "tables": self.tables, "analyses": analyses}
 
     def save_html(self, file: str | os.PathLike[str]) -> None:
         """One page with the tables, charts and traces, which needs no other file and no network."""
         from thermo_engine.evaluation.report.page import render_page  # Needs matplotlib.
 
-        page = render_page(self._outcomes, self.runs, self.tables)
+        page = render_page(self._outcomes, self.runs, self.tables, self.analyses)
         with _writing(Path(file).expanduser()) as path:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(page, encoding="utf-8", errors="backslashreplace")
 
     def export(self, folder: str | os.PathLike[str]) -> None:
-        """Each table that has rows, as NAME.csv and NAME.md."""
+        """Each table that has rows, as NAME.csv and NAME.md. An analysis's tables go to KIND_NAME.csv."""
         with _writing(Path(folder).expanduser()) as path:
             path.mkdir(parents=True, exist_ok=True)
             for name, rows in self.tables.items():
@@ -61,6 +66,15 @@ class Report:
                     markdown = to_markdown(TABLES[name], rows, several_runs=len(self.runs) > 1)
                     (path / f"{name}.csv").write_bytes(to_csv(rows).encode(errors="backslashreplace"))
                     (path / f"{name}.md").write_bytes(markdown.encode(errors="backslashreplace"))
+            analysed: dict[str, list[dict[str, Any]]] = {}
+            for each in self.to_dict()["analyses"]:
+                for name, rows in each["tables"].items():
+                    analysed.setdefault(f"{each['kind']}_{name}", []).extend({"run": each["run"]} | row for row in rows)
+            for name, rows in analysed.items():
+                if rows and name.isidentifier():
+                    columns = dict.fromkeys(column for row in rows for column in row)
+                    text = to_csv([columns | row for row in rows])
+                    (path / f"{name}.csv").write_bytes(text.encode(errors="backslashreplace"))
 
     def __repr__(self) -> str:
         return f"Report({', '.join(repr(run['run']) for run in self.runs)})"

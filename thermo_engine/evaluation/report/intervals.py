@@ -38,7 +38,7 @@ def mean(scores: Scores, least: float = 0.0) -> Estimate:
     if np.ptp(scores) < 1e-12:
         unseen = _unseen(count)  # Every resample would be the same.
         return Estimate(value, value - unseen * (value - least), value + unseen * (1 - value))
-    return Estimate(value, *_ends(_resampled_means(scores[:, None])[:, 0], count))
+    return Estimate(value, *ends(_resampled_means(scores[:, None])[:, 0], count))
 
 
 def difference(scores: Scores, baseline: Scores) -> Estimate:
@@ -61,7 +61,7 @@ def relative_gain(scores: Scores, baseline: Scores) -> Estimate:
     if too_few or (means[:, 1] == 0).mean() > _TAIL / 10:
         return Estimate(value)
     means = means[means[:, 1] > 0]
-    return Estimate(value, *_ends(means[:, 0] / means[:, 1] - 1, len(scores)))
+    return Estimate(value, *ends(means[:, 0] / means[:, 1] - 1, len(scores)))
 
 
 def _unseen(count: int) -> float:
@@ -76,7 +76,7 @@ def _resampled_means(columns: Scores) -> Scores:
     return np.round(draws @ rows / len(columns), 10)  # So that rounding error cannot move an end off 0.
 
 
-def _ends(resampled: Scores, count: int) -> tuple[float, float]:
+def ends(resampled: Scores, count: int) -> tuple[float, float]:
     """Plain percentiles are too narrow for a few dozen problems, by the ratio of z to Student's t and by √((n−1)/n)."""
     z, freedom = NormalDist().inv_cdf(1 - _TAIL), count - 1
     t = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)

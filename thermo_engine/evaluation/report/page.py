@@ -6,6 +6,7 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
+from thermo_engine.evaluation.analyses import TITLES, Analysis, shown
 from thermo_engine.evaluation.report.charts import draw
 from thermo_engine.evaluation.report.outcomes import Outcomes
 from thermo_engine.evaluation.report.reading import packed, question
@@ -16,12 +17,15 @@ MOST_CHARACTERS = 32_000_000  # Of traces' texts, shared evenly among the proble
 _PREVIEW = 120
 
 
-def render_page(runs: list[Outcomes], summaries: list[Record], tables: dict[str, list[Record]]) -> str:
+def render_page(
+    runs: list[Outcomes], summaries: list[Record], tables: dict[str, list[Record]], analyses: dict[str, list[Analysis]]
+) -> str:
     template, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.js"))
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string(template).render(
         runs=[summary | {"description": describe(summary)} for summary in summaries],
         sections=[_section(name, rows, summaries) for name, rows in tables.items() if rows],
+        analyses=[_analysis(run, each) for run, found in analyses.items() for each in found],
         problems=_problems(runs),
         script=script,
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
@@ -36,6 +40,16 @@ def _section(name: str, rows: list[Record], summaries: list[Record]) -> Record:
         "columns": TABLES[name].shown_columns(rows, len(summaries) > 1),
         "rows": rows,
         "charts": {run: _base64(image) for run, image in images.items() if image},
+    }
+
+
+def _analysis(run: str, analysis: Analysis) -> Record:
+    return {
+        "title": f"{TITLES[analysis.kind]} ({run})",
+        "summary": analysis.summary,
+        "tables": [shown(rows) for rows in analysis.tables.values() if rows],
+        "figure": _base64(analysis.figure),
+        "page": analysis.page,
     }
 
 

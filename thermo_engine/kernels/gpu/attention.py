@@ -117,6 +117,7 @@ def attend(
                 q, cache, tau, positions, tables, listed, tiles.counts, tiles.first_part, parts, lse, scale,
                 WHICH=which, FIELDS=TILE_FIELDS, CHUNK=CHUNK, PAGE=page_size, HEADS=heads, GROUP=heads // kv_heads,
                 D=size, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d, num_warps=warps, num_stages=stages, **FMA,
+                maxnreg=255,  # Left to itself, the assembler spills a few registers to fit one more block.
             )  # fmt: skip
     merge_parts[rows, triton.cdiv(heads, 4)](
         parts,

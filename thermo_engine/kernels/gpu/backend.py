@@ -110,12 +110,13 @@ class TritonBackend(Backend[Projection, GpuStep]):
             tau=place(f"tau of {rows}", _padded(plan.tau.swapaxes(0, 1), rows, 1).swapaxes(0, 1), 0),
             cos=by_row("cos", cos.numpy()),
             sin=by_row("sin", sin.numpy()),
+            attention_top=plan.attention_top,
             positions=by_row("positions", plan.positions),
             slots=by_row("slots", pages * self.page_size + plan.positions % self.page_size, padding=-1),
             tables=place("tables", plan.tables.reshape(-1), MOST_TABLE),
             tiles=[tiles(work) for work in works],
             scratch=self._scratch[floats],
-            for_entropy=self._plain.prepare(plan, config) if plan.attention_entropy else None,
+            for_entropy=self._plain.prepare(plan, config) if plan.attention_top else None,
         )
 
     def _refill(self, name: str, values: np.ndarray | Tensor, most: int) -> Tensor:

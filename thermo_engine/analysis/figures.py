@@ -1,0 +1,124 @@
+"""Each analysis's figure, as a PNG."""
+
+import io
+import warnings
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec
+
+import numpy as np
+
+from thermo_engine.extras import needs_extra
+
+with needs_extra("analyze", "analyze"):
+    import matplotlib
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+from thermo_engine.evaluation.report.charts import STYLE
+
+Rows = list[dict[str, Any]]
+P = ParamSpec("P")
+_ORANGE, _BLUE, _GREEN = "#d55e00", "#0072b2", "#009e73"
+
+
+def _png(height: float) -> Callable[[Callable[Concatenate[Figure, P], None]], Callable[P, bytes]]:
+    def decorate(draw: Callable[Concatenate[Figure, P], None]) -> Callable[P, bytes]:
+        @wraps(draw)
+        def render(*args: P.args, **kwargs: P.kwargs) -> bytes:
+            with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Glyph .* missing")
+                figure, image = Figure(figsize=(9, height), layout="constrained"), io.BytesIO()
+                draw(figure, *args, **kwargs)
+                figure.savefig(image, format="png", dpi=110, metadata={"Software": None})
+            return image.getvalue()
+
+        return render
+
+    return decorate
+
+
+def _column(rows: Rows, name: str) -> np.ndarray:
+    return np.array([row[name] for row in rows], float)
+
+
+@_png(7)
+def entropy(figure: Figure, groups: Rows, forking: Rows, means: np.ndarray, correlations: np.ndarray) -> None:
+    (curve, bars), (left, right) = figure.subplots(2, 2)
+    curve.plot(_column(groups, "decoding_entropy"), _column(groups, "attention_entropy"), "o-", color=_ORANGE)
+    curve.set(
+        title="Tokens in equal groups, by decoding entropy",
+        xlabel="decoding entropy (nats)",
+        ylabel="attention entropy (nats)",
+    )
+    bars.barh([row["token"] for row in forking][::-1], _column(forking, "at_forks")[::-1], color=_BLUE)
+    bars.set(title="Tokens that most often fork the reasoning", xlabel="uses among the least sure fifth of tokens")
+    reach = max(float(np.abs(np.nan_to_num(correlations)).max()), 0.01)
+    for axes, values, title, colours in (
+        (left, means, "Mean attention entropy (nats)", {"cmap": "viridis"}),
+        (
+            right,
+            correlations,
+            "Its correlation with decoding entropy",
+            {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach},
+        ),
+    ):
+        figure.colorbar(axes.imshow(values, aspect="auto", origin="lower", **colours))
+        axes.set(title=title, xlabel="head", ylabel="layer")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(integer=True))
+
+
+@_png(3.2)
+def quality(figure: Figure, rows: Rows, safe: tuple[float, float] | None) -> None:
+    titles = {
+        "score": "Score, 1 to 4 (model-labelled)",
+        "repetition": "Repeated runs of four tokens",
+        "perplexity": "Perplexity under τ = 1",
+    }
+    names = [name for name in titles if name in rows[0]]
+    for axes, name in zip(figure.subplots(1, len(names)), names, strict=True):
+        taus = _column(rows, "tau")
+        axes.plot(taus, _column(rows, name), "o-", color=_ORANGE, markersize=4)
+        axes.fill_between(
+            taus, _column(rows, f"{name}_low"), _column(rows, f"{name}_high"), color=_ORANGE, alpha=0.2, linewidth=0
+        )
+        if safe:
+            axes.axvspan(*safe, color=_GREEN, alpha=0.15, linewidth=0, label="recommended")
+        axes.set(title=titles[name], xlabel="τ")
+        axes.update(
+            {"score": {"ylim": (0.9, 4.1)}, "repetition": {"ylim": (0, 1)}, "perplexity": {"yscale": "log"}}[name]
+        )
+    if safe:
+        axes.legend(loc="upper left")
+
+
+@_png(3.4)
+def cts(figure: Figure, samples: dict[str, dict[float, list[float]]], method: str) -> None:
+    shown = {field: groups for field, groups in samples.items() if groups}
+    panels = figure.subplots(1, max(len(shown), 1), sharey=True, squeeze=False)[0]
+    for axes, (field, groups) in zip(panels, shown.items(), strict=False):
+        colour = _ORANGE if field == "tau" else _BLUE
+        axes.boxplot(list(groups.values()), showfliers=False, medianprops={"color": colour})
+        axes.set_xticks(range(1, len(groups) + 1), [f"{value:g}" for value in groups])
+        for place, scores in enumerate(groups.values(), 1):
+            jitter = np.random.default_rng(0).uniform(-0.15, 0.15, len(scores))
+            axes.plot(place + jitter, scores, ".", color=colour, alpha=0.35)
+        axes.set(xlabel="attention temperature, τ" if field == "tau" else "sampling temperature")
+    panels[0].set(ylabel=f"continuation tendency ({method})", ylim=(-0.03, 1.03))
+
+
+@_png(3.4)
+def fork(figure: Figure, branches: Rows) -> None:
+    axes = figure.subplots()
+    entropies = np.full((len(branches), max(1, *(branch["tokens"] for branch in branches))), np.nan)
+    for row, branch in zip(entropies, branches, strict=True):
+        row[: branch["tokens"]] = branch["decoding_entropy"]
+    figure.colorbar(
+        axes.imshow(entropies, aspect="auto", cmap="Blues", interpolation="nearest"), label="decoding entropy (nats)"
+    )
+    axes.plot(_column(branches, "parts_at"), range(len(branches)), "v", color=_ORANGE, markersize=9)
+    axes.set_yticks(range(len(branches)), [f"τ = {branch['tau']:g}" for branch in branches])
+    axes.set(
+        xlabel="tokens after the fork", title="A triangle marks where a continuation parts from the one nearest τ = 1"
+    )

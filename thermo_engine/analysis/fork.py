@@ -1,0 +1,61 @@
+"""`analyze fork`: one trace, continued from one of its tokens under several τ with the same random numbers."""
+
+from itertools import zip_longest
+
+from thermo_engine.analysis import figures, pages
+from thermo_engine.analysis.study import Study
+from thermo_engine.errors import InputError
+from thermo_engine.evaluation.analyses import Analysis
+
+TAUS = (0.8, 0.9, 1, 1.1, 1.2)
+_SHOWN_CHARACTERS = 60
+
+
+def analyze_fork(study: Study) -> Analysis:
+    inquiry = study.inquiry
+    temperature = 0.8 if inquiry.temperature is None else inquiry.temperature
+    found = study.specimens((1, temperature))
+    own = [specimen for specimen in found if specimen.id == found[0].id]
+    specimen = min(own, key=lambda s: (s.tau_map is not None, abs(s.tau - 1), abs((s.temperature or 0.8) - 0.8)))
+    prompt, reply, *_ = study.tokens(specimen)
+    if not reply or (inquiry.at or 0) >= len(reply):
+        raise InputError(f"the trace has {len(reply)} tokens, so --at must be below that")
+    at = inquiry.at
+    if at is None:  # The least sure token of the first half, which leaves room to diverge.
+        at = int(study.engine.entropies(prompt + reply[: len(reply) // 2])[0][len(prompt) - 1 :].argmax())
+
+    shaping = {name: inquiry.shaping[name] for name in ("top_p", "max_tokens", "seed")}
+    tau = TAUS if inquiry.tau is None else inquiry.tau
+    options = {"tau": tau, "temperature": temperature, "paired": True, "decoding_entropy": True, "vote": "none"}
+    traces = study.engine.generate(prompt + reply[:at], **options, **shaping).traces
+    base = min(traces, key=lambda trace: abs(trace.tau - 1))
+    tokenizer, branches = study.checkpoint.tokenizer, []
+    for trace in traces:
+        pairs = enumerate(zip_longest(trace.token_ids, base.token_ids))
+        parts_at = next((index for index, (ours, theirs) in pairs if ours != theirs), None)
+        pieces = [*map(tokenizer.stream(prompt + reply[:at]).push, trace.token_ids)]
+        cut = len(pieces) if parts_at is None else parts_at
+        branches.append(
+            {"tau": trace.tau, "tokens": len(pieces), "parts_at": parts_at, "answer": trace.answer}
+            | {"same": "".join(pieces[:cut]), "different": "".join(pieces[cut:])}
+            | {"token_ids": trace.token_ids, "decoding_entropy": trace.decoding_entropy}
+        )
+    shared = "".join(map(tokenizer.stream(prompt).push, reply[:at]))
+    parted = sum(branch["parts_at"] is not None for branch in branches)
+    rows = [
+        {name: branch[name] for name in ("tau", "tokens", "parts_at", "answer")}
+        | {"goes_on_with": str(branch["different"] or "")[:_SHOWN_CHARACTERS]}
+        for branch in branches
+    ]
+    return Analysis(
+        kind="fork",
+        settings=study.settings() | {"id": specimen.id, "at": at, "tau_from": "decode"},
+        summary=[
+            f"Prompt {specimen.id}'s trace is continued from its token {at}, after {shared[-_SHOWN_CHARACTERS:]!r}.",
+            f"{parted} of {len(branches) - 1} other continuations part from that of τ = {base.tau:g}.",
+        ],
+        tables={"branches": rows},
+        data={"shared": [{"text": shared, "token_ids": reply[:at]}], "branches": branches},
+        figure=figures.fork(branches),
+        page=pages.side_by_side(shared, branches),
+    )

@@ -1,0 +1,178 @@
+"""A model as a judge: any OpenAI-compatible endpoint, or a model in this engine. No reply is paid for twice."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+from urllib.parse import urlsplit
+
+from thermo_engine.analysis.study import Study
+from thermo_engine.api.results import Result
+from thermo_engine.errors import InputError, ThermoError
+from thermo_engine.extras import needs_extra
+from thermo_engine.tags import THINK_CLOSE, THINK_OPEN
+
+CACHE_VERSION = 1
+CONCURRENCY = 8
+RETRIES = 5  # By the client, with back-off, after a 429, a 5xx, a time-out or a lost connection.
+EMPTY_TRIES = 3
+TIMEOUT_SECONDS = 600.0
+_MOST_OBJECTS = 200  # In one reply, that are tried as its verdict.
+
+T = TypeVar("T")
+Replies = Iterator[tuple[str, str | None]]  # Each question with its reply, or None, as they come.
+
+
+@dataclass(frozen=True)
+class Verdicts(Generic[T]):
+    values: list[T | None]  # None where the call failed or the reply could not be read.
+    note: str
+
+
+class Judge:
+    def __init__(self, study: Study) -> None:
+        """Whatever can be refused is refused here, before any trace is made."""
+        self._study, self._cache = study, study.folder / "judge.jsonl"
+        self.model, url = study.inquiry.judge or "", study.inquiry.judge_url
+        self.name, self._client, self._last_failure = self.model, None, ""
+        if url is None:
+            from thermo_engine.checkpoint import open_checkpoint
+
+            self._checkpoint = open_checkpoint(self.model)
+            self._identity = f"{self._checkpoint.name}@{self._checkpoint.revision}"
+            return
+        if not re.match(r"https?://[^/?#\s\[\]]|https?://\[[0-9a-fA-F:]+\]", url):
+            raise InputError("--judge-url must be an address such as http://127.0.0.1:8000/v1")
+        with needs_extra("analyze", "--judge-url"):
+            import openai
+        # A key may hide in the user part or the query, so neither is kept.
+        parts = urlsplit(url)
+        self.name = self._identity = f"{self.model} at {parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+        key = os.environ.get("OPENAI_API_KEY") or "none"
+        self._client = openai.OpenAI(base_url=url, api_key=key, max_retries=RETRIES, timeout=TIMEOUT_SECONDS)
+
+    def ask(self, questions: list[str], read: Callable[[dict[str, Any]], T | None]) -> Verdicts[T]:
+        """`read` gives the verdict in one JSON object, or None if it holds none."""
+        keys = {
+            question: hashlib.sha256(ascii((self._identity, question)).encode()).hexdigest() for question in questions
+        }
+        known = _read_cache(self._cache)
+        new = [question for question, key in keys.items() if key not in known]
+        if new:
+            with self._cache.open("a", encoding="ascii") as file, closing(self._replies(new)) as replies:
+                for _, (question, reply) in zip(self._study.each("Judging", new), replies, strict=True):
+                    if reply is not None:
+                        known[keys[question]] = reply
+                        # The line break comes first, so that a line that was cut short spoils no other.
+                        file.write(
+                            "\n" + json.dumps({"format_version": CACHE_VERSION, "key": keys[question], "reply": reply})
+                        )
+                        file.flush()
+        texts = [known.get(keys[question]) for question in questions]
+        values = [None if text is None else read_verdict(text, read) for text in texts]
+        failed = texts.count(None)
+        note = (
+            f"Model-labelled by {self.name}: {len(values) - values.count(None)} of {len(values)} verdicts were read; "
+            f"{values.count(None) - failed} could not be, and {failed} calls got no reply"
+        )
+        return Verdicts(values, note + (f" ({self._last_failure}; run it again to retry them)." if failed else "."))
+
+    def _replies(self, questions: list[str]) -> Any:
+        return self._from_endpoint(questions) if self._client else self._from_engine(questions)
+
+    def _from_endpoint(self, questions: list[str]) -> Replies:
+        threads = ThreadPoolExecutor(CONCURRENCY)
+        try:
+            calls = {threads.submit(self._call, question): question for question in questions}
+            failures, refusal = 0, None
+            for count, call in enumerate(as_completed(calls), 1):
+                try:
+                    reply = call.result()
+                except InputError as error:
+                    refusal, reply = error, None
+                failures += reply is None
+                if refusal or (
+                    failures == count == min(CONCURRENCY, len(calls)) > 1 and self._last_failure == _UNREACHABLE
+                ):
+                    raise refusal or ThermoError(f"the judge, {self.name}, cannot be reached; check --judge-url")
+                yield calls[call], reply
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _call(self, question: str) -> str | None:
+        import openai
+
+        assert self._client
+        for _ in range(EMPTY_TRIES):
+            try:
+                reply = self._client.chat.completions.create(
+                    model=self.model, messages=[{"role": "user", "content": question}]
+                )
+                if (text := reply.choices[0].message.content) and text.strip():
+                    return text
+            except (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError) as error:
+                advice = "check --judge and --judge-url" if error.status_code == 404 else "set OPENAI_API_KEY"
+                raise InputError(f"the judge, {self.name}, answered {error.status_code}; {advice}") from None
+            except openai.APIError as error:  # Its message is not kept, since a server may repeat the key in it.
+                unreachable = type(error) is openai.APIConnectionError
+                self._last_failure = _UNREACHABLE if unreachable else f"the last was {type(error).__name__}"
+                return None
+            except (ValueError, LookupError, TypeError, AttributeError):
+                pass  # The body was no completion.
+        self._last_failure = "the last was empty"
+        return None
+
+    def _from_engine(self, questions: list[str]) -> Replies:
+        from thermo_engine.api.engine import Engine
+        from thermo_engine.api.job import make_jobs
+        from thermo_engine.api.options import Options
+
+        self._study.release_engine()  # On a GPU, its cache has taken the memory.
+        think = False if self._checkpoint.thinking == "optional" else None
+        options, jobs = Options(tau=1, temperature=0, think=think, vote="none", task="text"), []
+        for index, question in enumerate(questions):
+            try:
+                jobs += make_jobs(self._checkpoint, {str(index): question}, options)
+            except InputError as error:
+                self._last_failure = str(error)
+                yield question, None
+        with Engine(self._checkpoint, **self._study.inquiry.machine) as engine, engine._run(jobs) as stream:
+            for event in stream:
+                if isinstance(event, Result):
+                    opening = THINK_OPEN if self._checkpoint.thinking == "always" else ""
+                    yield questions[int(event.id)], opening + event.traces[0].text
+
+
+_UNREACHABLE = "the last could not connect"
+
+
+def read_verdict(reply: str, read: Callable[[dict[str, Any]], T | None]) -> T | None:
+    """From the last JSON object that holds one, whatever prose or fences surround it. Thinking does not count."""
+    text = reply.rpartition(THINK_CLOSE)[2].partition(THINK_OPEN)[0]
+    decoder, verdict, at = json.JSONDecoder(strict=False), None, 0
+    for _ in range(_MOST_OBJECTS):
+        if not (opening := re.compile(r'\{\s*"').search(text, at)):
+            break
+        try:
+            found, at = decoder.raw_decode(text, opening.start())
+        except (ValueError, RecursionError):
+            at = opening.end()
+            continue
+        value = read({key.strip().lower(): item for key, item in found.items()})
+        verdict = verdict if value is None else value
+    return verdict
+
+
+def _read_cache(path: Path) -> dict[str, str]:
+    known = {}
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError, LookupError, TypeError):
+            entry = json.loads(line)
+            known[entry["key"]] = str(entry["reply"])
+    return known

@@ -1,0 +1,167 @@
+"""One analysis's surroundings: its source, its folder, and the model, which is opened only if it is needed."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+
+from thermo_engine.analysis import specimens
+from thermo_engine.analysis.inquiry import Inquiry
+from thermo_engine.analysis.specimens import Specimen
+from thermo_engine.api.job import make_jobs, tau_start
+from thermo_engine.api.options import Options
+from thermo_engine.api.results import Result
+from thermo_engine.checkpoint import Checkpoint, open_checkpoint
+from thermo_engine.errors import InputError
+from thermo_engine.evaluation.analyses import analysis_folder
+from thermo_engine.evaluation.benchmarks import load_problems
+from thermo_engine.evaluation.folder import RunFolder
+from thermo_engine.tables import read_prompts
+
+if TYPE_CHECKING:
+    from thermo_engine.api.engine import Engine
+
+DEFAULT_LIMIT = 20  # Of a run's or a benchmark's problems.
+
+Watcher = Callable[[str, int, int], None]  # A stage, how much of it is done, and its size.
+T = TypeVar("T")
+
+
+class Tokens(NamedTuple):
+    """A trace as the model met it."""
+
+    prompt: list[int]
+    reply: list[int]
+    tau: Any
+    start: int
+
+
+class Study:
+    def __init__(self, inquiry: Inquiry, watch: Watcher) -> None:
+        self.inquiry, self.watch = inquiry, watch
+        path = Path(inquiry.source).expanduser() if inquiry.source is not None else None
+        self._run = RunFolder(path) if path and path.is_dir() else None
+        self._manifest = self._run.manifest() if self._run else None
+        self._file = path if path and (path.is_file() or path.suffix) else None
+        self._recorded = bool(self._run or (self._file and specimens.holds_traces(self._file)))
+        self._engine: Engine | None = None
+        self._used: dict[str, Any] = {}  # The model and back end, if one was opened.
+
+        if inquiry.out is None and not self._run:
+            raise InputError("give --out FOLDER for the data and the figure")
+        self.out = Path(inquiry.out or inquiry.source or "").expanduser()
+        self.folder = analysis_folder(self.out)
+        fixed = (
+            []
+            if inquiry.kind == "fork" or not self._recorded
+            else ["tau", "temperature", "top_p", "max_tokens", "seed"]
+        )
+        if flags := inquiry.changed(*fixed, *(("tau_from", "raw", "system", "think") if self._run else ())):
+            raise InputError(f"{inquiry.source} holds traces that are already made; leave out {', '.join(flags)}")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"--out {self.out} cannot be written: {error.strerror}") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release_engine()
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        inquiry, manifest = self.inquiry, self._manifest
+        if inquiry.model is not None:
+            return open_checkpoint(inquiry.model, revision=inquiry.revision, random_weights=inquiry.random_weights)
+        if manifest is None:
+            raise InputError(f"analyze {inquiry.kind} needs a model for this source; give -m MODEL")
+        revision = None if (manifest.revision or "").startswith("sha256:") else manifest.revision
+        return open_checkpoint(manifest.model, revision=revision, random_weights=manifest.random_weights)
+
+    @property
+    def engine(self) -> "Engine":
+        if self._engine is None:
+            checkpoint = self.checkpoint
+            from thermo_engine.api.engine import Engine
+
+            self._engine = Engine(checkpoint, **self.inquiry.machine)
+            self._used = self._engine._settings
+        return self._engine
+
+    def release_engine(self) -> None:
+        if self._engine:
+            self._engine.close()
+            self._engine = None
+
+    def settings(self) -> dict[str, Any]:
+        """What the result records of how it was made."""
+        inquiry = self.inquiry
+        source = {"source": os.fspath(inquiry.source)} if inquiry.source is not None else {"prompt": inquiry.prompt}
+        made = {} if self._recorded and inquiry.kind != "fork" else inquiry.shaping
+        return source | self._used | made | {"limit": inquiry.limit, "n": inquiry.n}
+
+    def specimens(self, *sweeps: tuple[Any, Any]) -> list[Specimen]:
+        """The source's own traces, or else new ones for each (τ, temperature)."""
+        inquiry = self.inquiry
+        if self._run:
+            found = specimens.from_run(self._run, inquiry.limit or DEFAULT_LIMIT, inquiry.n, inquiry.id)
+        elif self._recorded and self._file:
+            found = list(specimens.from_file(self._file))
+            ids = set(self._chosen([*dict.fromkeys(specimen.id for specimen in found)], None))
+            found = [specimen for specimen in found if specimen.id in ids]
+        else:
+            found = self._generate(sweeps)
+        if not found:
+            raise InputError(f"{inquiry.source} has no traces" + (f" with the id {inquiry.id!r}" if inquiry.id else ""))
+        return found
+
+    def tokens(self, specimen: Specimen) -> Tokens:
+        tokenizer, prompt = self.checkpoint.tokenizer, specimen.prompt_ids
+        reply = specimen.token_ids or tokenizer.encode(specimen.text)
+        if prompt is None and specimen.prompt is None:  # Plain text: its first token is predicted by nothing.
+            first, *reply = tokenizer.encode_raw(specimen.text)
+            prompt = [first]
+        elif prompt is None:
+            settings = self._manifest.settings if self._manifest else self.inquiry.shaping
+            options = Options(tau=1, **{name: settings[name] for name in ("raw", "system", "think")})
+            prompt = make_jobs(self.checkpoint, {specimen.id: specimen.prompt or ""}, options)[0].tokens
+        start = tau_start(self.inquiry.tau_from if specimen.tau_from is None else specimen.tau_from, len(prompt))
+        return Tokens(prompt, reply, specimen.tau_map or specimen.tau, start)
+
+    def each(self, stage: str, items: Sequence[T]) -> Iterator[T]:
+        for done, item in enumerate(items):
+            self.watch(stage, done, len(items))
+            yield item
+        self.watch(stage, len(items), len(items))
+
+    def _chosen(self, ids: list[str], default_limit: int | None) -> list[str]:
+        inquiry = self.inquiry
+        if inquiry.id is not None:
+            return [id for id in ids if id == inquiry.id]
+        return ids[: 1 if inquiry.kind == "fork" else inquiry.limit or default_limit]
+
+    def _generate(self, sweeps: Sequence[tuple[Any, Any]]) -> list[Specimen]:
+        inquiry = self.inquiry
+        prompts: dict[str, Any] = {"0": inquiry.prompt}
+        if self._file:
+            prompts = {row.id: row.prompt for row in read_prompts(self._file)}
+        elif inquiry.source is not None:
+            prompts = {
+                p.id: p.prompt for p in load_problems(inquiry.source, seed=inquiry.seed, raw=inquiry.raw).problems
+            }
+        prompts = {id: prompts[id] for id in self._chosen(list(prompts), None if self._file else DEFAULT_LIMIT)}
+        base = Options(**inquiry.shaping, n=inquiry.n, vote="none", task="text")
+        options = [replace(base, tau=tau, temperature=temperature) for tau, temperature in sweeps]
+        jobs = [job for each in options for job in make_jobs(self.checkpoint, prompts, each)]
+        found, done, total = {}, 0, sum(job.options.traces for job in jobs)
+        self.watch("Generating", 0, total)
+        with self.engine._run(jobs) as stream:
+            for event in stream:
+                if isinstance(event, Result):  # Sweeps may have a variant in common.
+                    found |= {(*s.label().values(), str(s.tau_map)): s for s in specimens.from_result(event.to_dict())}
+                elif event.trace:
+                    self.watch("Generating", done := done + 1, total)
+        return list(found.values())

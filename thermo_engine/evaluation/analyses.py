@@ -1,0 +1,91 @@
+"""An analysis as it is stored beside a run, and as `report` shows it."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from thermo_engine.errors import InputError, ThermoError
+from thermo_engine.evaluation.folder import RunFolder
+
+FORMAT_VERSION = 1
+TITLES = {
+    "entropy": "Decoding and attention entropy",
+    "quality": "Quality against τ",
+    "cts": "Continuation tendency",
+    "fork": "One trace under several τ",
+}
+
+Rows = list[dict[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Analysis:
+    """`tables` are short, and `data` has the detail behind them. Both hold rows by name, as `pandas` takes them."""
+
+    kind: str
+    settings: dict[str, Any]
+    summary: list[str]
+    tables: dict[str, Rows]
+    data: dict[str, Rows] = field(repr=False)
+    figure: bytes = field(repr=False)  # A PNG.
+    page: str | None = field(default=None, repr=False)  # HTML.
+    files: tuple[Path, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `analyze --json` prints: all but `data`."""
+        return {"format_version": FORMAT_VERSION} | {name: getattr(self, name) for name in _BRIEF}
+
+    def save(self, run: Path) -> Self:
+        """Replaces the last analysis of its kind. The JSON comes last, since it is what readers look for."""
+        contents = {".png": self.figure} | ({".html": self.page.encode(errors="replace")} if self.page else {})
+        contents[".json"] = json.dumps(self.to_dict() | {"data": self.data}, allow_nan=False).encode()
+        folder = RunFolder(analysis_folder(run))
+        try:
+            for suffix, content in contents.items():
+                folder.replace(self.kind + suffix, [content])
+        except OSError as error:
+            raise ThermoError(f"cannot write to {folder.path}: {error.strerror}") from None
+        return replace(self, files=tuple(folder.path / (self.kind + suffix) for suffix in contents))
+
+
+_BRIEF = ("kind", "settings", "summary", "tables")
+
+
+def analysis_folder(run: Path) -> Path:
+    return run / "analysis"
+
+
+def read_analyses(run: Path) -> list[Analysis]:
+    found = []
+    for path in filter(Path.is_file, (analysis_folder(run) / f"{kind}.json" for kind in TITLES)):
+        try:
+            stored, page = json.loads(path.read_bytes()), path.with_suffix(".html")
+            if (version := stored["format_version"]) != FORMAT_VERSION:
+                raise InputError(f"{path} has format version {version!r}, not {FORMAT_VERSION}; upgrade thermo-engine")
+            parts = {name: stored[name] for name in (*_BRIEF, "data")} | {"kind": path.stem}
+            html = page.read_text("utf-8") if page.is_file() else None
+            found.append(Analysis(**parts, figure=path.with_suffix(".png").read_bytes(), page=html))
+        except InputError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise InputError(f"{path} or its figure is damaged ({error}); delete it, or run analyze again") from None
+    return found
+
+
+def shown(rows: Rows) -> tuple[list[str], list[list[str]], list[str]]:
+    """Headers, cells, and the headers of numbers. An interval stands beside its value."""
+    names = [name for name in rows[0] if not name.endswith(("_low", "_high"))]
+    headers = ["τ" if name == "tau" else name.replace("_", " ") for name in names]
+    numeric = [h for h, name in zip(headers, names, strict=True) if not any(isinstance(row[name], str) for row in rows)]
+    return headers, [[_cell(row, name) for name in names] for row in rows], numeric
+
+
+def _cell(row: dict[str, Any], name: str) -> str:
+    value, low, high = row[name], row.get(f"{name}_low"), row.get(f"{name}_high")
+    if not isinstance(value, float):
+        return "-" if value is None else str(value)
+    if name in ("tau", "temperature"):
+        return f"{value:g}"
+    digits = 0 if abs(value) >= 100 else 2 if low is not None or abs(value) >= 10 else 3
+    return f"{value:.{digits}f}" + ("" if low is None else f" ({low:.{digits}f} to {high:.{digits}f})")
