@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from thermo_engine.errors import InputError
-from thermo_engine.tables import Row, decoding, read_prompts, read_text
+from thermo_engine.tables import Row, decoding, read_problems, read_prompts, read_text
 
 PROMPT = 'Café, "x";\nand y?'
 ROWS = [{"id": "007", "prompt": PROMPT, "answer": "025"}, {"id": "8", "prompt": "Half of 1?", "answer": "0.5"}]
@@ -137,3 +137,15 @@ def test_missing_file_is_named(tmp_path):
 @pytest.mark.parametrize("cell", [1200, 1200.0, "1200", " 1,200 ", "1.200", "1\u202f200", "1200,0", "1.2E+03"])
 def test_counts_stored_as_text(cell):
     assert Row("here", [("N Tokens", cell)]).count("n_tokens") == 1200
+
+
+@pytest.mark.parametrize(
+    ("others", "answer"),
+    [(["It is 5."], "4"), ([], None), (["Hm.</think>5"], None), (["It is 5.", "Hm.</think>5"], None)],
+    ids=["no thinking", "alone", "thinking", "both"],
+)
+def test_other_traces_tell_whether_one_that_was_cut_off_was_thinking(tmp_path, others, answer):
+    rows = [("So \\boxed{4}. To check,", "length"), *((text, "stop") for text in others)]
+    file = tmp_path / "traces.json"
+    file.write_text(json.dumps([{"id": 1, "tau": 1, "text": text, "finish_reason": end} for text, end in rows]))
+    assert read_problems(file)[0].traces[0].answer == answer

@@ -76,6 +76,8 @@ class _Gathering:
         self._seen: Counter[float] = Counter()
         self._prompt_opens_thinking = False
         self._never_closed: list[int] = []  # the traces that are all thinking, if the prompt opened it
+        self._replies_at_once = False  # whether a trace ran to its end with no thinking
+        self._cut_off: dict[int, str | None] = {}  # the answers that traces have if they were not thinking
 
     def add(self, row: Row, own_task: Task | None) -> None:
         same_task = own_task in (None, self._problem.task)
@@ -94,6 +96,9 @@ class _Gathering:
         if self._prompt_opens_thinking:
             for index in self._never_closed:
                 self._problem.traces[index] = replace(self._problem.traces[index], answer=None)
+        elif self._replies_at_once:
+            for index, answer in self._cut_off.items():
+                self._problem.traces[index] = replace(self._problem.traces[index], answer=answer)
         return self._problem
 
     def _add(self, row: Row, parent: Row | None, answer_is_given: bool) -> None:
@@ -106,8 +111,8 @@ class _Gathering:
             text = row.text("text") or ""
             if THINK_CLOSE in text:
                 self._prompt_opens_thinking |= THINK_OPEN not in text
-            elif not _ending(row) and _starts_in_thinking(row, parent) is None:
-                self._never_closed.append(len(self._problem.traces))
+            elif _starts_in_thinking(row, parent) is None:
+                self._note_unclosed(text, _ending(row))
         tau, sample, n_tokens = self._tau(row), row.count("sample"), row.count("n_tokens")
         if n_tokens is None and isinstance(token_ids := row.value("token_ids"), list):
             n_tokens = len(token_ids)
@@ -121,6 +126,16 @@ class _Gathering:
             )
         )
         self._seen[tau] += 1
+
+    def _note_unclosed(self, text: str, ending: str) -> None:
+        """Only the problem's other traces can tell whether this one is thinking."""
+        index = len(self._problem.traces)
+        if not ending:
+            self._never_closed.append(index)
+        elif ending in _CUT_OFF:
+            self._cut_off[index] = extract_answer(text, self._problem.task, truncated=True)
+        elif ending == "stop" and THINK_OPEN not in text:
+            self._replies_at_once = True
 
     def _tau(self, row: Row) -> float:
         tau = row.number("tau")

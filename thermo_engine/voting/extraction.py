@@ -34,7 +34,10 @@ _MARKER = re.compile(
 )
 _CHOICE_MARKER = re.compile(
     r"\b(?:correct|best|right) (?:option|choice)[* ]{0,4}(?:is\b:?|:)"
-    r"|\bI(?: would|'d|'ll| will)? (?:choose|pick|select)\b"
+    r"|\bI(?: would|'d|'ll| will)? (?:choose|pick|select|go with)\b"
+    r"|\banswer[\"'] ?:|\banswer [-–—] |(?:答案|故|应)选"
+    r"|\banswer(?: choice)? is(?: (?:most|likely|probably|clearly|definitely|therefore|thus|indeed)\b){0,2}"
+    r"|\b(?:therefore|thus|hence|so),? (?=\**\(?(?-i:[A-J])\)?\** is (?:the )?(?:correct|right|best)\b)"
     r"|(?=\b(?:option|choice) \(?(?-i:[A-J])\)?\*{0,2} is (?:the )?(?:correct|right|best)\b)",
     re.I,
 )
@@ -45,6 +48,11 @@ _NUMBER = (
     r"(?:[/:^]\d+)?|(?<![\w.])\.\d+)(?:\\?%| (?:thousand|million|billion|trillion)\b)?"
 )
 _VALUE = re.compile(f"{_SPAN}|{_NUMBER}", re.S)
+_BOLD_MARK = re.compile(r"(?<=[\s=])\*\*(?=\S)|(?<=\S)\*\*(?=\s)")  # but not the powers 2**3 and 2 ** 3
+# The words before a value say whether it is the result, or only a circumstance such as "after 3 weeks".
+_BEFORE_BOLD = re.compile(r"(?<=\w) \*\*\\?\$?\Z")
+_BEFORE_RESULT = re.compile(r"\b(?:is|are|was|be|equals) \\?\$?\Z")
+_BEFORE_CIRCUMSTANCE = re.compile(r"\b(?:after|in|for|on|over|with|at|from|the|all|each) \\?\$?\Z", re.I)
 _NOT_PROSE = re.compile(
     r"\\(?:text\w*|mathrm|mbox|operatorname|begin|end) ?\{[^{}]*\}|\\[A-Za-z]+"
     r"|\b(?:and|or|sqrt|sin|cos|tan|cot|log|ln|exp|mod|pi|inf)\b"
@@ -164,15 +172,24 @@ def _announced(reply: str, task: Task, truncated: bool) -> str | None:
 
 
 def _stated(sentence: str) -> str | None:
-    """The value that a sentence opens with, or the result of the sum that it opens with."""
+    """The value that a sentence opens with or states, or the result of the sum that it opens with."""
     if bare := _bare(sentence):
         return bare
     clause = re.split(r",? (?:because|since|which|as|when|so|but)\b| \((?=[a-z]{2})", sentence, maxsplit=1)[0]
     if bare := _bare(clause):
         return bare
-    if value := _VALUE.search(clause, 0 if "$" in clause or "\\" in clause else clause.rfind("=") + 1):
-        return _content(value)
+    start = 0 if "$" in clause or "\\" in clause else clause.rfind("=") + 1
+    if values := list(_VALUE.finditer(clause, start)):
+        if re.search(r"\w", clause[start : values[0].start()]):
+            circumstances = _after(_BEFORE_CIRCUMSTANCE, values)
+            plain = [value for value in values if value not in circumstances]
+            values = _after(_BEFORE_BOLD, values)[-1:] or _after(_BEFORE_RESULT, values) or plain or values
+        return _content(values[0])
     return clause if re.fullmatch(r"(?!not? \w+ing|not )[^\W\d]+(?: [^\W\d]+)?", clause) else None
+
+
+def _after(words: re.Pattern[str], values: list[re.Match[str]]) -> list[re.Match[str]]:
+    return [value for value in values if words.search(value.string, max(value.start() - 12, 0), value.start())]
 
 
 def _implied(reply: str, task: Task) -> str | None:
@@ -193,13 +210,14 @@ def _implied(reply: str, task: Task) -> str | None:
         if re.fullmatch(r"[^\W\d]+\.?", reply):
             return reply.rstrip(".")
     # A lone variable, as in "so 5 is the value of $x$", is not a result.
-    values = [value for value in map(_content, _VALUE.finditer(ending)) if not re.fullmatch(r"[A-Za-z]?", value)]
-    return values[-1] if values else None
+    values = [value for value in _VALUE.finditer(ending) if not re.fullmatch(r"[A-Za-z]?", _content(value))]
+    bold = [value for value in _after(_BEFORE_BOLD, values) if not re.search(r"\n|\. |=", ending[value.end() :])]
+    return _content(bold[0] if len(bold) == 1 else values[-1]) if values else None
 
 
 def _bare(passage: str) -> str | None:
     """`passage` itself, if it is mathematics with no prose around it."""
-    passage = passage.strip().rstrip(".").strip("* ")
+    passage = _BOLD_MARK.sub("", passage.strip().rstrip(".").strip("* "))
     if not re.search(r"\w", passage) or _PROSE.search(_NOT_PROSE.sub("#", passage)):
         return None
     whole = _VALUE.match(passage)
