@@ -19,6 +19,8 @@ LOG2_E = 1.4426950408889634
 # For narrow and for wide tiles. A program beyond the list's end leaves at once but is not free, so there are only
 # enough to fill a GPU several times, and each may take several tiles.
 MOST_PROGRAMS = (8192, 1024)
+# Enough for three blocks on a multiprocessor. Left to itself, the assembler spills a few to fit five.
+DECODE_REGISTERS = 168
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ def attend(
                 q, cache, tau, positions, tables, listed, tiles.counts, tiles.first_part, parts, lse, scale,
                 WHICH=which, FIELDS=TILE_FIELDS, CHUNK=CHUNK, PAGE=page_size, HEADS=heads, GROUP=heads // kv_heads,
                 D=size, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d, num_warps=warps, num_stages=stages, **FMA,
-                maxnreg=255,  # Left to itself, the assembler spills a few registers to fit one more block.
+                maxnreg=DECODE_REGISTERS if block_m == NARROW else None,
             )  # fmt: skip
     merge_parts[rows, triton.cdiv(heads, 4)](
         parts,
