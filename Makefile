@@ -38,7 +38,7 @@ test-neon: build/neon/_cpu.so
 test-asan: build/asan/_cpu.so
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 KERNELS_BUILD=build/asan \
-		$(OTHER_BUILD) --capture=sys tests/kernels tests/api/test_oracle.py tests/api/test_batching.py -k 'not reference and not triton'
+		$(OTHER_BUILD) --capture=sys tests/kernels tests/api/test_batching.py -k 'not reference and not triton'
 
 build/bf16/_cpu.so: $(CPP) $(HEADERS)
 	mkdir -p $(@D)

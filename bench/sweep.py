@@ -25,9 +25,9 @@ WARM_UP_TOKENS = 8
 Run = Callable[[list[int], int], int]  # From a prompt and a length to the number of tokens generated.
 
 
-def run_engine(engine: Engine, prompt: list[int], new_tokens: int, tau: Any = "0.9:1.1:0.02") -> int:
-    options = {"tau": tau, "n": SAMPLES, "temperature": 0.8, "top_p": 0.95, "vote": "none", "seed": 0}
-    return engine.generate(prompt, max_tokens=new_tokens, ignore_eos=True, **options).usage.generated_tokens
+def run_engine(engine: Engine, prompt: list[int], new_tokens: int, **more: Any) -> int:
+    options = {"tau": "0.9:1.1:0.02", "n": SAMPLES, "temperature": 0.8, "top_p": 0.95, "vote": "none", "seed": 0}
+    return engine.generate(prompt, max_tokens=new_tokens, ignore_eos=True, **options | more).usage.generated_tokens
 
 
 @torch.inference_mode()

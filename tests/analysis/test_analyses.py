@@ -86,15 +86,17 @@ def test_any_text_can_be_measured_and_stays_text(tiny, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_a_trace_of_16000_tokens_takes_no_quadratic_memory(tmp_path):
-    folder = make_checkpoint(tmp_path, "qwen3", max_position_embeddings=20000, num_hidden_layers=1)
+    folder = make_checkpoint(
+        tmp_path, "qwen3", max_position_embeddings=20000, num_hidden_layers=1, num_attention_heads=2
+    )
     program = (
-        "import sys, thermo_engine; engine = thermo_engine.Engine(sys.argv[1], device='cpu')\n"
+        "import sys, thermo_engine; engine = thermo_engine.Engine(sys.argv[1], device='cpu', threads=1)\n"
         "peak = lambda: int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])\n"
         "before = peak(); attention = engine.entropies([5 + i * i % 300 for i in range(16000)])[1]\n"
         "print(*attention.shape, int(attention.isfinite().all()), (peak() - before) // 1024)"
     )
     *shape, finite, megabytes = map(int, subprocess.check_output([sys.executable, "-c", program, folder]).split())
-    assert (shape, finite) == ([16000, 1, 4], 1)
+    assert (shape, finite) == ([16000, 1, 2], 1)
     assert megabytes < 100  # One head's matrix of scores would be 1,000.
 
 

@@ -24,7 +24,7 @@ PROMPT = list(range(20, 39))
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_tokens_are_the_references_and_the_oracles(tiny, family):
-    options = {"tau": [0.7, 1.3], "temperature": 0, "max_tokens": 5, "ignore_eos": True}
+    options = {"tau": [0.7, 1.3], "temperature": 0, "max_tokens": 5, "ignore_eos": True, "vote": "none"}
     with Engine(tiny(family), backend="triton", kv_cache="8MiB") as engine:
         traces = engine.generate(PROMPT, **options).traces
     with Engine(tiny(family), backend="reference", kv_cache="8MiB") as engine:
@@ -35,7 +35,7 @@ def test_greedy_tokens_are_the_references_and_the_oracles(tiny, family):
 
 
 def test_the_command_samples_the_cpus_tokens_and_measures(tiny):
-    flags = "Hi --raw --tau 0.8,1.2 -n 2 --seed 1 --max-tokens 4 --top-k 30 --entropy --top-logprobs 2 --json".split()  # noqa: SIM905
+    flags = "Hi --raw --tau 0.8,1.2 -n 2 --seed 1 --max-tokens 4 --top-k 30 --entropy --top-logprobs 2 --vote none --json".split()  # noqa: SIM905
     command = [sys.executable, "-m", "thermo_engine", "generate", "-m", tiny("qwen3"), "--dtype", "float32", *flags]
     found, expected = (json.loads(subprocess.check_output([*command, "--backend", name])) for name in ("triton", "cpu"))
     assert found["settings"]["backend"] == "triton"
@@ -105,7 +105,7 @@ def test_bfloat16_logits_are_near_the_oracles(tiny):
 
 @needs_gpu
 def test_a_real_shape_decodes_alike_with_and_without_graphs_and_gives_its_memory_back():
-    options = {"n": 10, "max_tokens": 48, "ignore_eos": True, "seed": 0, "logprobs": True}
+    options = {"n": 10, "max_tokens": 48, "ignore_eos": True, "seed": 0, "logprobs": True, "vote": "none"}
     free = torch.cuda.mem_get_info()[0]
     with Engine("qwen3-0.6b", random_weights=True) as engine:
         assert engine._pool.capacity * engine._page_bytes > free / 2

@@ -17,7 +17,7 @@ from thermo_engine.kernels.gpu.backend import TritonBackend
 from thermo_engine.kernels.selfcheck import check_kernels
 
 GPU = torch.cuda.is_available()
-OPTIONS = {"max_tokens": 5, "ignore_eos": True, "seed": 0, "logprobs": True}
+OPTIONS = {"max_tokens": 5, "ignore_eos": True, "seed": 0, "logprobs": True, "vote": "none"}
 
 
 @pytest.fixture(autouse=True)

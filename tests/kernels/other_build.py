@@ -70,4 +70,5 @@ def pytest_report_header():
 if __name__ == "__main__":
     serve()
 else:
+    os.environ.pop("LD_PRELOAD", None)  # A sanitizer cannot start under the memory limit of the maths worker.
     sys.modules[MODULE] = connect(os.environ["KERNELS_PYTHON"]) if "KERNELS_PYTHON" in os.environ else load_build()

@@ -56,7 +56,7 @@ def analyze_quality(study: Study) -> Analysis:
     rows = []
     for tau, indices in varying(found, "tau", "temperature").items():
         own, ids = [traces[index] for index in indices], [found[index].id for index in indices]
-        row = {"tau": tau, "traces": len(own)}
+        row: dict[str, Any] = {"tau": tau, "traces": len(own)}
         if verdicts:
             scores = [trace["score"] for trace in own]
             row |= columns("score", mean_over_prompts(ids, scores, 1, 4)) | {"missing": scores.count(None)}

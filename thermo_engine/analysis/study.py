@@ -156,7 +156,8 @@ class Study:
         base = Options(**inquiry.shaping, n=inquiry.n, vote="none", task="text")
         options = [replace(base, tau=tau, temperature=temperature) for tau, temperature in sweeps]
         jobs = [job for each in options for job in make_jobs(self.checkpoint, prompts, each)]
-        found, done, total = {}, 0, sum(job.options.traces for job in jobs)
+        found: dict[tuple[Any, ...], Specimen] = {}
+        done, total = 0, sum(job.options.traces for job in jobs)
         self.watch("Generating", 0, total)
         with self.engine._run(jobs) as stream:
             for event in stream:

@@ -63,7 +63,7 @@ def read_analyses(run: Path) -> list[Analysis]:
             stored, page = json.loads(path.read_bytes()), path.with_suffix(".html")
             if (version := stored["format_version"]) != FORMAT_VERSION:
                 raise InputError(f"{path} has format version {version!r}, not {FORMAT_VERSION}; upgrade thermo-engine")
-            parts = {name: stored[name] for name in (*_BRIEF, "data")} | {"kind": path.stem}
+            parts: dict[str, Any] = {name: stored[name] for name in (*_BRIEF, "data")} | {"kind": path.stem}
             html = page.read_text("utf-8") if page.is_file() else None
             found.append(Analysis(**parts, figure=path.with_suffix(".png").read_bytes(), page=html))
         except InputError:
