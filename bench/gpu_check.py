@@ -3,6 +3,7 @@
 Each part runs in a process of its own, under a time limit, and a failure stops none of the others.
 """
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -10,13 +11,19 @@ import sys
 import time
 from pathlib import Path
 
+GRACE_SECONDS = 5
 PYTEST = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 WORKERS = str(min(8, os.cpu_count() or 1))  # Most of the kernel table's time goes into compiling for its odd shapes.
 # Title, arguments to `python -m`, and the most seconds. The limits add up to under eight minutes.
 PARTS = [
     ("Hardware and self-check", ["thermo_engine", "check", "--device", "cuda", "--backend", "triton"], 60),
     ("Kernel table", [*PYTEST, "-n", WORKERS, "tests/kernels", "-k", "triton or flash"], 100),
-    ("Engine, and graphs against eager", [*PYTEST, "tests/gpu/test_engine.py", "tests/gpu/test_graphs.py"], 120),
+    (
+        "Engine, and graphs against eager",
+        [*PYTEST, "-n", "4", "-k", "not real_shape", "tests/gpu/test_engine.py", "tests/gpu/test_graphs.py"],
+        80,
+    ),
+    ("Graphs against eager at a real shape", [*PYTEST, "tests/gpu/test_engine.py", "-k", "real_shape"], 40),
     *(
         (f"{section.capitalize()} on {model}", ["bench.gpu", section, model], seconds)
         for model in ("qwen3-1.7b", "r1-1.5b")
@@ -41,7 +48,11 @@ def run_part(arguments: list[str], seconds: float) -> tuple[str, str]:
         try:
             output = process.communicate(timeout=seconds)[0]
         except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
-            os.killpg(process.pid, signal.SIGKILL)
+            process.send_signal(signal.SIGINT)  # pytest then prints the failures that it has so far.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=GRACE_SECONDS)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             if isinstance(stop, KeyboardInterrupt):
                 raise
             return f"FAILED: still running after {seconds:g} s", process.communicate()[0]

@@ -30,3 +30,13 @@ def tiny(tmp_path_factory):
     return cache(
         lambda family, dtype=torch.float32: make_checkpoint(tmp_path_factory.mktemp(family), family, dtype=dtype)
     )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cpu_unless_it_tests_the_gpu(request):
+    """Elsewhere `--device auto` would take nearly all of a GPU's memory, for tests of what only the CPU promises."""
+    with pytest.MonkeyPatch.context() as patch:
+        if torch.cuda.is_available() and request.path.parent.name not in ("gpu", "kernels"):
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+        yield

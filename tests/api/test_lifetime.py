@@ -49,6 +49,11 @@ def test_it_works_inside_an_event_loop_as_in_a_notebook(engine, expected):
     asyncio.run(cell())
 
 
+def test_it_can_be_made_under_inference_mode(tiny):
+    with torch.inference_mode(), Engine(tiny("llama"), device="cpu", backend="reference") as engine:
+        assert engine.generate("Hi", tau=1, max_tokens=2, ignore_eos=True).usage.generated_tokens == 2
+
+
 def test_it_stays_usable_after_ctrl_c(engine, expected):
     threading.Timer(0.3, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):

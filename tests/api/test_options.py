@@ -90,6 +90,7 @@ BAD = {
     "stop": ["", [3], 3],
     "seed": [-1, 0.5],
     "thinking_budget": [-1],
+    "think": ["no"],
     "task": ["code"],
     "vote": ["best"],
     "theta": [2],
@@ -122,6 +123,13 @@ def test_a_bad_prompt_is_refused(engine, prompt):
 def test_bad_engine_settings_are_refused_before_the_model_is_looked_for(setting):
     with pytest.raises(InputError, match=f"--{next(iter(setting)).replace('_', '-')}"):
         Engine("/no/such/model", **setting)
+
+
+def test_a_misspelt_option_and_ids_that_collide_are_refused(engine):
+    with pytest.raises(InputError, match="did you mean 'max_tokens'"):
+        engine.generate("Hi", max_new_tokens=3)
+    with pytest.raises(InputError, match="ids"):
+        engine.generate_many({1: "a", "1": "b"})
 
 
 def test_sizes():

@@ -137,3 +137,16 @@ def test_memory_follows_the_pages_in_use_over_many_prompts():
         engine.submit([first, *range(30)], [1.0], 2, max_tokens=4)
         engine.finish()
     assert engine.pool.touched <= engine.peak + 9
+
+
+@pytest.mark.parametrize("max_tokens", [24, 40])
+def test_a_trace_may_be_displaced_and_readmitted_while_its_token_is_in_flight(max_tokens):
+    engine = Simulation(45, overlap=True)
+    engine.submit([1], SWEEP[:3], 1, 40, stop_ids=(), caller="long")
+    engine.submit([2], SWEEP[:3], 1, 12, stop_ids=(), caller="short")
+    for _ in range(3):
+        engine.step()
+    engine.submit([3], [1], 1, max_tokens, stop_ids=(), caller="newcomer")
+    engine.finish()
+    assert engine.scheduler.preemptions > 0
+    assert all(trace.tokens == alone(trace) for trace in engine.traces)

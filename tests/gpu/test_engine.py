@@ -15,6 +15,7 @@ from thermo_engine.checkpoint import open_checkpoint
 from thermo_engine.kernels.choice import choose_backend
 from thermo_engine.kernels.gpu import cuda
 from thermo_engine.kernels.gpu.backend import TritonBackend
+from thermo_engine.kernels.reference import ReferenceBackend
 from thermo_engine.kernels.selfcheck import require_sound_kernels
 
 GPU = torch.cuda.is_available()
@@ -35,7 +36,8 @@ def test_greedy_tokens_are_the_references_and_the_oracles(tiny, family):
 
 
 def test_the_command_samples_the_cpus_tokens_and_measures(tiny):
-    flags = "Hi --raw --tau 0.8,1.2 -n 2 --seed 1 --max-tokens 4 --top-k 30 --entropy --top-logprobs 2 --vote none --json".split()  # noqa: SIM905
+    flags = ["Hi", "--raw", "--tau=0.8,1.2", "-n2", "--seed=1", "--max-tokens=4", "--top-k=30", "--entropy"]
+    flags += ["--top-logprobs=2", "--vote=none", "--kv-cache=8MiB", "--json"]
     command = [sys.executable, "-m", "thermo_engine", "generate", "-m", tiny("qwen3"), "--dtype", "float32", *flags]
     found, expected = (json.loads(subprocess.check_output([*command, "--backend", name])) for name in ("triton", "cpu"))
     assert found["settings"]["backend"] == "triton"
@@ -72,6 +74,15 @@ def test_cublas_settings_are_put_back(monkeypatch):
     with cuda.without_split_k():
         assert settings() == ("Cublaslt", False)
     assert settings() == before
+
+
+def test_tf32_is_off_during_a_step_and_put_back(request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(lambda: setattr(matmul, "allow_tf32", False))
+    matmul.allow_tf32 = True
+    with ReferenceBackend(torch.device("cuda"), torch.float32).active():
+        assert not matmul.allow_tf32
+    assert matmul.allow_tf32
 
 
 def test_shapes_that_the_kernels_lack_are_refused(tmp_path):

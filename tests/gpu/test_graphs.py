@@ -72,7 +72,7 @@ def test_the_self_check_catches_an_input_that_is_not_refilled(tiny, monkeypatch,
 
 
 def test_a_step_that_outgrows_the_graphs_buffers_runs_eagerly(tiny, monkeypatch):
-    with Engine(tiny("llama"), backend="reference") as engine:
+    with Engine(tiny("llama"), backend="reference", kv_cache="1MiB") as engine:
         expected = engine.generate([7] * 5, tau=[0.7, 1, 1.2], **OPTIONS)
     monkeypatch.setattr(gpu, "MOST_PARTS", 2)
     with Engine(tiny("llama"), backend="triton", kv_cache="1MiB") as engine:
@@ -88,6 +88,9 @@ class OnlyOnTheDevice(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         out = func(*args, **(kwargs or {}))
+        assert not (isinstance(out, torch.Tensor) and out.nbytes > 400e6 and out is not args[0] and not func.is_view), (
+            f"{func} is too large"
+        )
         places = {leaf.device.type for leaf in tree_leaves((args, kwargs, out)) if isinstance(leaf, torch.Tensor)}
         assert places == {"meta"} or (self.uploads and (places == {"cpu"} or func.overloadpacket in self.allowed)), func
         return out

@@ -13,7 +13,7 @@ from thermo_engine.extras import needs_extra
 with needs_extra("analyze", "analyze"):
     import matplotlib
     from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
+    from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from thermo_engine.evaluation.report.charts import STYLE
 
@@ -89,8 +89,10 @@ def quality(figure: Figure, rows: Rows, safe: tuple[float, float] | None) -> Non
         axes.update(
             {"score": {"ylim": (0.9, 4.1)}, "repetition": {"ylim": (0, 1)}, "perplexity": {"yscale": "log"}}[name]
         )
+    axes.yaxis.set_major_formatter("{x:,g}")  # The usual labels of a log scale are formulas, which are switched off.
+    axes.yaxis.set_minor_formatter("{x:,g}" if np.ptp(np.log10(axes.get_ylim())) < 1.2 else NullFormatter())
     if safe:
-        axes.legend(loc="upper left")
+        axes.legend(loc="upper center")
 
 
 @_png(3.4)

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Any, Self
 
@@ -54,7 +54,7 @@ class Engine:
             model = open_checkpoint(model, revision=revision, random_weights=random_weights)
         if dtype == "auto":  # Weights are never rounded unasked.
             dtype = "bfloat16" if model.weights.dtype == torch.bfloat16 else "float32"
-        with memory_advice():
+        with memory_advice(), torch.inference_mode(False):  # The loop's thread writes to what is made here.
             kernels = choice.open(getattr(torch, str(dtype)), model.config)
             runner = Runner(Decoder(model.config, model.weights, kernels), cache_bytes)
 
@@ -88,10 +88,12 @@ class Engine:
         """Like `generate_many`, but yields pieces too. Every prompt is checked before any starts."""
         if isinstance(prompts, str):
             raise InputError("give a list of prompts, or pass one prompt to generate or stream")
-        by_id = prompts.items() if isinstance(prompts, Mapping) else enumerate(prompts)
-        return self._run(make_jobs(self._checkpoint, {str(id): prompt for id, prompt in by_id}, Options(**options)))
+        pairs = list(prompts.items() if isinstance(prompts, Mapping) else enumerate(prompts))
+        if len(by_id := {str(id): prompt for id, prompt in pairs}) < len(pairs):
+            raise InputError("two prompts have ids that are the same as text; give each its own")
+        return self._run(make_jobs(self._checkpoint, by_id, Options.from_keywords(options)))
 
-    def logits(self, token_ids: Iterable[int], tau: Any = 1.0, start: int = 0) -> torch.Tensor:
+    def logits(self, token_ids: Sequence[int], tau: Any = 1.0, start: int = 0) -> torch.Tensor:
         """float32 [len, vocab], with one τ or one map applied from position `start`."""
         tokens = checked_token_ids(token_ids, self._checkpoint.config)
         self._check_fits(len(tokens))
@@ -104,7 +106,7 @@ class Engine:
         return torch.from_numpy(logits)
 
     def entropies(
-        self, token_ids: Iterable[int], tau: Any = 1.0, start: int = 0, top: int = ATTENTION_TOP
+        self, token_ids: Sequence[int], tau: Any = 1.0, start: int = 0, top: int = ATTENTION_TOP
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each query's decoding entropy [len], and attention entropy [len, layers, heads] over its `top` weights.
 
@@ -143,7 +145,7 @@ class Engine:
         return Stream(self._loop, jobs, self._begin, self._settings)
 
     def _score(
-        self, token_ids: Iterable[int], tau: Any = 1.0, start: int = 0, top: int = 0
+        self, token_ids: Sequence[int], tau: Any = 1.0, start: int = 0, top: int = 0
     ) -> list[tuple[float, list[tuple[int, float]]]]:
         """Internal: for each token after the first, its log-probability, and the `top` likeliest in its place."""
         tokens = checked_token_ids(token_ids, self._checkpoint.config)

@@ -4,9 +4,10 @@ import math
 import re
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
 from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 from thermo_engine.api.sweeps import Values, parse_taus, parse_temperatures
 from thermo_engine.errors import InputError
@@ -76,11 +77,22 @@ class Options:
             "early_stop": one_of(self.early_stop or "off", "--early-stop", get_args(EarlyStop)),
             "rule": None if vote == "none" else VoteRule(vote, self.theta, self.beta, self.low),
         }
+        for name in ("ignore_eos", "paired", "raw", "think"):
+            if (value := getattr(self, name)) is not None:
+                checked[name] = bool(one_of(value, f"--{name.replace('_', '-')}", (True, False)))
         if self.thinking_budget is not None:
             checked["thinking_budget"] = whole_number(self.thinking_budget, "--thinking-budget", 0)
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         self._check_together()
+
+    @classmethod
+    def from_keywords(cls, given: dict[str, Any]) -> Self:
+        names = [each.name for each in fields(cls) if each.init]
+        for name in given.keys() - names:
+            close = get_close_matches(name, names, 1)
+            raise InputError(f"there is no option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+        return cls(**given)
 
     @property
     def traces(self) -> int:
@@ -106,9 +118,9 @@ def whole_number(value: object, flag: str, least: int, most: int = _MOST_INT) ->
     return int(value)
 
 
-def one_of(value: Any, flag: str, choices: Sequence[str]) -> Any:
+def one_of(value: Any, flag: str, choices: Sequence[object]) -> Any:
     if value not in choices:
-        raise InputError(f"{flag} must be {', '.join(choices[:-1])} or {choices[-1]}, not {value!r}")
+        raise InputError(f"{flag} must be {', '.join(map(str, choices[:-1]))} or {choices[-1]}, not {value!r}")
     return value
 
 

@@ -67,16 +67,16 @@ class Admission:
 
     def _take(self, sequence: Sequence, count: int) -> Sequence:
         """The first traces of the sequence at the head of its queue, with its pages."""
-        started = sequence.copy_for(sequence.traces[:count])
-        self._pool.hold(started.pages)
-        sequence.release(self._pool)
-        del sequence.traces[:count]
+        if count < len(sequence.traces):
+            started = sequence.copy_for(sequence.traces[:count])
+            self._pool.hold(started.pages)
+            sequence.release(self._pool)
+            del sequence.traces[:count]
+            return started
         queue = self._queues[sequence.request.caller]
-        if not sequence.traces:
-            queue.popleft()
-        if not queue:
+        if len(queue) == 1:
             del self._queues[sequence.request.caller]
-        return started
+        return queue.popleft()  # Itself and no copy, since a step in flight may still owe it a token.
 
     def _growth(self, sequence: Sequence) -> int:
         shared, own = self._expected_pages(sequence)

@@ -1,6 +1,8 @@
 """Every operation in plain torch: slow, readable, and what the other back ends are tested against."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +12,8 @@ from thermo_engine.checkpoint import ModelConfig
 from thermo_engine.kernels.interface import Backend, Projection, QKNorm, Step, rotation
 from thermo_engine.kernels.plan import Draws, Plan
 from thermo_engine.kernels.transfer import upload
+
+_QUERIES_AT_ONCE, _OUTPUTS_AT_ONCE = 32, 16384  # So that float32 scores and weights need little memory.
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,16 @@ class ReferenceBackend(Backend[Projection, ReferenceStep]):
             return weight, None
         return weight, self.vector(torch.cat([torch.zeros(len(w)) if b is None else b.float() for w, b in parts]))
 
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """A program may have let CUDA round float32 products to TF32."""
+        matmul = torch.backends.cuda.matmul
+        with contextlib.ExitStack() as restore:
+            if self.device.type == "cuda" and matmul.fp32_precision == "tf32":
+                restore.callback(setattr, matmul, "allow_tf32", True)
+                matmul.allow_tf32 = False
+            yield
+
     def prepare(self, plan: Plan, config: ModelConfig) -> ReferenceStep:
         tokens, tau, *rows = (
             upload(x, self.device) for x in (plan.tokens, plan.tau, plan.positions, plan.sequences, plan.tables)
@@ -45,7 +59,8 @@ class ReferenceBackend(Backend[Projection, ReferenceStep]):
 
     def linear(self, x: Tensor, matrix: Projection, out: Tensor | None = None) -> Tensor:
         weight, bias = matrix
-        y = torch.mm(x.to(self.dtype).float(), weight.float().T, out=out)
+        x = x.to(self.dtype).float()
+        y = torch.cat([x @ part.float().T for part in weight.split(_OUTPUTS_AT_ONCE)], dim=1, out=out)
         return y if bias is None else y.add_(bias)
 
     def swiglu(self, x: Tensor, matrix: Projection) -> Tensor:
@@ -70,16 +85,17 @@ class ReferenceBackend(Backend[Projection, ReferenceStep]):
         _, heads, head_dim = q.shape
         out = torch.empty_like(q)
         for sequence in step.sequences.unique():
-            rows = step.sequences == sequence
-            length = int(step.positions[rows].max()) + 1
+            own = torch.nonzero(step.sequences == sequence)[:, 0]
+            length = int(step.positions[own].max()) + 1
             past = cache[step.tables[sequence]].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].float()
             k, v = past.repeat_interleave(heads // past.shape[1], dim=1)  # Each [heads, length, head_dim].
-            scores = torch.einsum("rhd,hnd->rhn", q[rows], k) / (tau[rows, :, None] * head_dim**0.5)
-            future = torch.arange(length, device=q.device) > step.positions[rows, None, None]
-            scores = scores.masked_fill(future, -torch.inf)
-            out[rows] = torch.einsum("rhn,hnd->rhd", scores.softmax(-1), v)
-            if entropy is not None:
-                entropy[rows] = entropy_of(scores.topk(min(step.attention_top, length)).values)
+            for rows in own.split(_QUERIES_AT_ONCE):
+                scores = torch.einsum("rhd,hnd->rhn", q[rows], k) / (tau[rows, :, None] * head_dim**0.5)
+                future = torch.arange(length, device=q.device) > step.positions[rows, None, None]
+                scores = scores.masked_fill(future, -torch.inf)
+                out[rows] = torch.einsum("rhn,hnd->rhd", scores.softmax(-1), v)
+                if entropy is not None:
+                    entropy[rows] = entropy_of(scores.topk(min(step.attention_top, length)).values)
         return out.flatten(1)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:

@@ -70,7 +70,7 @@ class TritonBackend(Backend[Projection, GpuStep]):
         if self.device.type != "cuda":
             yield
             return
-        with torch.cuda.device(self.device), cuda.without_split_k():
+        with torch.cuda.device(self.device), self._plain.active(), cuda.without_split_k():
             yield
 
     def copy_pages(self, cache: Tensor, copies: Sequence[tuple[int, int]]) -> None:
@@ -146,10 +146,12 @@ class TritonBackend(Backend[Projection, GpuStep]):
 
     def linear(self, x: Tensor, matrix: Projection, out: Tensor | None = None) -> Tensor:
         (weight, bias), x = matrix, x.to(self.dtype)
+        if not len(x):
+            return x.new_empty(0, len(weight), dtype=torch.float32)
         if len(x) == 1:  # cuBLAS has another kernel, with other bits, for a single row.
             y = self.linear(x.repeat(2, 1), matrix)[:1]
             return y if out is None else out.copy_(y)
-        if self.dtype == torch.float32 or x.is_cpu or not len(x):
+        if self.dtype == torch.float32 or x.is_cpu:
             return self._plain.linear(x, matrix, out)
         y = torch.mm(x, weight.T, out_dtype=torch.float32, out=out)
         return y if bias is None else y.add_(bias)

@@ -2,9 +2,7 @@
 
 import contextlib
 import threading
-import warnings
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any
 
 import torch
@@ -17,7 +15,6 @@ _settings_lock = threading.RLock()
 def without_split_k() -> Iterator[None]:
     """So that cuBLAS sums a row's products in one order, whatever the batch. The switches are process-wide."""
     cuda = torch.backends.cuda
-    _spend_warning()
     with _settings_lock:
         library, matmul = cuda.preferred_blas_library(), cuda.matmul
         reduction = matmul.allow_bf16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction_split_k
@@ -28,13 +25,6 @@ def without_split_k() -> Iterator[None]:
         finally:
             matmul.allow_bf16_reduced_precision_reduction = reduction
             cuda.preferred_blas_library(library)
-
-
-@cache
-def _spend_warning() -> None:
-    """torch warns once that choosing the library is experimental."""
-    with warnings.catch_warnings(action="ignore"):
-        torch.backends.cuda.preferred_blas_library(torch.backends.cuda.preferred_blas_library())
 
 
 class GraphPool:
