@@ -13,8 +13,11 @@ from tests.analysis.endpoint import endpoint
 from tests.scripted import script_replies
 from tests.tiny import load_reference, make_checkpoint
 from thermo_engine import Engine, InputError, Report, analyze, evaluate
+from thermo_engine.analysis.inquiry import Inquiry
 from thermo_engine.analysis.quality import repetition, safe_range
+from thermo_engine.analysis.study import Study
 from thermo_engine.analysis.summaries import correlation_over_units, moments
+from thermo_engine.checkpoint import open_checkpoint
 from thermo_engine.cli import app
 
 PNG = b"\x89PNG"
@@ -152,6 +155,65 @@ def test_a_fork_has_paired_randomness_and_marks_where_branches_part(run):
     assert analysis.page.count("<mark>") == 1
 
 
+@pytest.mark.parametrize(
+    ("start", "rest", "answer"), [("So I think ", "\\boxed{3}", None), ("Hm.</think>\\boxed{3} and", " so", "3")]
+)
+def test_a_forks_answer_is_read_from_the_whole_reply(tiny, tmp_path, monkeypatch, start, rest, answer):
+    (tmp_path / "trace.json").write_text(json.dumps([{"prompt": "Hi", "text": start + "?"}]))
+    script_replies(monkeypatch, lambda _: rest)
+    at = len(open_checkpoint(tiny("qwen2")).tokenizer.encode(start + "?")) - 1
+    analysis = analyze("fork", tmp_path / "trace.json", model=tiny("qwen2"), tau=1, at=at, out=tmp_path)
+    assert analysis.tables["branches"][0]["answer"] == answer
+
+
+def test_a_runs_file_of_traces_stands_for_the_run(run):
+    assert analyze("cts", run / "traces.jsonl").tables == analyze("cts", run).tables
+
+
+def test_a_benchmarks_name_may_also_be_the_out_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "gsm8k").mkdir()
+    with Study(Inquiry(kind="cts", source="gsm8k", out="gsm8k", tau=1), print) as study:
+        assert study.folder.is_dir()
+
+
+def test_cts_holds_the_other_setting_nearest_its_usual_value_and_says_so(tmp_path):
+    (tmp_path / "t.csv").write_text("tau,temperature,text\n0.9,0.8,One. Wait.\n1,0.8,One. Two.\n")
+    analysis = analyze("cts", tmp_path / "t.csv", out=tmp_path)
+    assert [row["cts"] for row in analysis.tables["by_temperature"]] == [1]
+    assert analysis.summary[-1] == "The table by temperature has the traces at τ 1."
+
+
+def test_a_traces_prompt_may_be_messages(tiny, tmp_path):
+    chat = [{"role": "user", "content": "Hi"}]
+    rows = [prompt | {"text": "Hello"} for prompt in ({"prompt": "Hi"}, {"prompt": chat}, {"messages": chat})]
+    (tmp_path / "t.json").write_text(json.dumps(rows))
+    traces = analyze("quality", tmp_path / "t.json", model=tiny("llama"), out=tmp_path).data["traces"]
+    assert [trace["surprise"] for trace in traces] == pytest.approx([traces[0]["surprise"]] * 3, abs=1e-3)
+
+
+TRACE = {"text": "Hello", "tau": 1, "temperature": 0.8, "sample": 0, "token_ids": [50, 60]}
+RESULT = {"prompt": "Hi", "prompt_token_ids": [5], "settings": {"tau_from": "decode"}}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"text": "a"}, "give longer texts"),
+        ({"text": "Hello", "tau": ""}, "`tau` is empty"),
+        ({"id": "big", "text": "z q" * 3000}, "prompt big and its trace have"),
+        (RESULT | {"traces": [TRACE]}, "give -m the model that made it"),
+        (RESULT | {"traces": [TRACE | {"tau": "x"}]}, "not a result"),
+        (None, "is no file, run folder or benchmark"),
+    ],
+)
+def test_traces_that_cannot_be_measured_are_refused(tiny, tmp_path, row, message):
+    if row:
+        (tmp_path / "t.json").write_text(json.dumps([row]))
+    with pytest.raises(InputError, match=message):
+        analyze("quality", tmp_path / "t.json", model=tiny("llama"), out=tmp_path)
+
+
 def test_every_analysis_appears_in_the_report(run, tmp_path):
     kinds = ["entropy", "quality", "cts", "fork"]
     for kind in kinds:
@@ -188,6 +250,9 @@ def test_a_stored_analysis_of_format_1_opens(tmp_path):
         ("entropy", {"prompt": "Hi"}, "one of SOURCE"),
         ("cts", {"judge_url": "http://127.0.0.1:1"}, "needs --judge"),
         ("cts", {"judge": "j", "judge_url": "localhost"}, "must be an address"),
+        ("cts", {"judge": "j", "judge_url": "http://127.0.0.1:PORT/v1"}, "must be an address"),
+        ("fork", {"temperature": "0.5,1"}, "one number"),
+        ("fork", {"tau_from": 3}, "--at"),
         ("fork", {"id": "none"}, "no traces with the id"),
         ("fork", {"at": 99}, "--at must be below"),
         ("joy", {}, "must be entropy"),

@@ -75,6 +75,23 @@ def test_a_wrong_key_or_name_stops_it_with_advice(judged, status, advice):
     assert KEY not in str(raised.value)
 
 
+def test_calls_in_flight_cannot_hold_up_the_exit(judged):
+    before, during = set(threading.enumerate()), set()
+    with endpoint(lambda *_: during.update(threading.enumerate()) or STEPS) as (url, _):
+        judged(judge_url=url)
+    assert {thread.daemon for thread in during - before} == {True}
+
+
+def test_a_key_may_end_in_a_line_break_but_not_hold_one(judged, monkeypatch):
+    with endpoint(lambda *_: STEPS) as (url, calls):
+        monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\r\n")
+        judged(judge_url=url)
+        assert calls[0][1] == f"Bearer {KEY}"
+        monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\n{KEY}")
+        with pytest.raises(InputError, match="OPENAI_API_KEY"):
+            judged(judge_url=url)
+
+
 def test_an_endpoint_that_is_gone_stops_it(judged, monkeypatch):
     monkeypatch.setattr("thermo_engine.analysis.judge.RETRIES", 0)
     with endpoint(None) as (url, _):

@@ -44,9 +44,11 @@ def analyze_cts(study: Study) -> Analysis:
         method = "This is a cue-word estimate, from how each paragraph opens. With --judge, a model labels the steps."
     scores = [sum(pairs) / len(pairs) if pairs else None for pairs in labels]
 
-    tables, samples = {}, {}
+    tables, samples, notes = {}, {}, []
     for field, held in (("tau", "temperature"), ("temperature", "tau")):
         groups = varying(found, field, held)
+        for at in {getattr(found[indices[0]], held) for indices in groups.values()} - {None}:
+            notes.append(f"The table by {field} has the traces at {held} {at:g}.".replace("tau", "τ"))
         samples[field] = {
             value: [s for i in indices if (s := scores[i]) is not None] for value, indices in groups.items()
         }
@@ -61,7 +63,11 @@ def analyze_cts(study: Study) -> Analysis:
     return Analysis(
         kind="cts",
         settings=study.settings() | {"judge": judge.name if judge else None},
-        summary=[f"{len(found)} traces, of which {labels.count([])} have one step and so no score. {overall}", method],
+        summary=[
+            f"{len(found)} traces, of which {labels.count([])} have one step and so no score. {overall}",
+            method,
+            *notes,
+        ],
         tables=tables,
         data={
             "traces": [

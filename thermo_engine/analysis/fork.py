@@ -4,8 +4,10 @@ from itertools import zip_longest
 
 from thermo_engine.analysis import figures, pages
 from thermo_engine.analysis.study import Study
+from thermo_engine.engine.reply import is_thinking
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.analyses import Analysis
+from thermo_engine.voting import extract_answer
 
 TAUS = (0.8, 0.9, 1, 1.1, 1.2)
 _SHOWN_CHARACTERS = 60
@@ -18,7 +20,9 @@ def analyze_fork(study: Study) -> Analysis:
     own = [specimen for specimen in found if specimen.id == found[0].id]
     specimen = min(own, key=lambda s: (s.tau_map is not None, abs(s.tau - 1), abs((s.temperature or 0.8) - 0.8)))
     prompt, reply, *_ = study.tokens(specimen)
-    if not reply or (inquiry.at or 0) >= len(reply):
+    if not reply:
+        raise InputError("the trace has no token that the model predicts; give a longer text")
+    if (inquiry.at or 0) >= len(reply):
         raise InputError(f"the trace has {len(reply)} tokens, so --at must be below that")
     at = inquiry.at
     if at is None:  # The least sure token of the first half, which leaves room to diverge.
@@ -30,17 +34,22 @@ def analyze_fork(study: Study) -> Analysis:
     traces = study.engine.generate(prompt + reply[:at], **options, **shaping).traces
     base = min(traces, key=lambda trace: abs(trace.tau - 1))
     tokenizer, branches = study.checkpoint.tokenizer, []
+    shared = "".join(map(tokenizer.stream(prompt).push, reply[:at]))
+    thinking = is_thinking(tokenizer.decode(prompt), False)
     for trace in traces:
+        # From the whole reply, since its thinking, or its answer, may have begun before the fork.
+        answer = extract_answer(
+            shared + trace.text, study.task, thinking=thinking, truncated=trace.finish_reason != "stop"
+        )
         pairs = enumerate(zip_longest(trace.token_ids, base.token_ids))
         parts_at = next((index for index, (ours, theirs) in pairs if ours != theirs), None)
         pieces = [*map(tokenizer.stream(prompt + reply[:at]).push, trace.token_ids)]
         cut = len(pieces) if parts_at is None else parts_at
         branches.append(
-            {"tau": trace.tau, "tokens": len(pieces), "parts_at": parts_at, "answer": trace.answer}
+            {"tau": trace.tau, "tokens": len(pieces), "parts_at": parts_at, "answer": answer}
             | {"same": "".join(pieces[:cut]), "different": "".join(pieces[cut:])}
             | {"token_ids": trace.token_ids, "decoding_entropy": trace.decoding_entropy}
         )
-    shared = "".join(map(tokenizer.stream(prompt).push, reply[:at]))
     parted = sum(branch["parts_at"] is not None for branch in branches)
     rows = [
         {name: branch[name] for name in ("tau", "tokens", "parts_at", "answer")}

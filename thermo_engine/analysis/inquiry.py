@@ -65,7 +65,11 @@ class Inquiry:
             if getattr(self, name) is not None:
                 whole_number(getattr(self, name), f"--{name.replace('_', '-')}", least, most)
         given = {name: getattr(self, name) for name in ("tau", "temperature") if getattr(self, name) is not None}
-        Options(**given, **self.shaping, n=self.n)
+        options = Options(**given, **self.shaping, n=self.n)
+        if self.kind in ("quality", "fork") and len(options.temperatures) > 1:
+            raise InputError(f"analyze {self.kind} varies only τ; give --temperature one number")
+        if self.kind == "fork" and self.changed("tau_from"):
+            raise InputError("in a fork, τ starts at the token that --at names; leave out --tau-from")
 
     @property
     def shaping(self) -> dict[str, Any]:

@@ -5,9 +5,9 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlsplit
@@ -44,17 +44,22 @@ class Judge:
         if url is None:
             from thermo_engine.checkpoint import open_checkpoint
 
-            self._checkpoint = open_checkpoint(self.model)
+            try:
+                self._checkpoint = open_checkpoint(self.model)
+            except InputError as error:
+                raise InputError(f"--judge: {error} (For a model behind an endpoint, add --judge-url.)") from None
             self._identity = f"{self._checkpoint.name}@{self._checkpoint.revision}"
             return
-        if not re.match(r"https?://[^/?#\s\[\]]|https?://\[[0-9a-fA-F:]+\]", url):
+        if not _is_address(url):
             raise InputError("--judge-url must be an address such as http://127.0.0.1:8000/v1")
         with needs_extra("analyze", "--judge-url"):
             import openai
         # A key may hide in the user part or the query, so neither is kept.
         parts = urlsplit(url)
         self.name = self._identity = f"{self.model} at {parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
-        key = os.environ.get("OPENAI_API_KEY") or "none"
+        key = os.environ.get("OPENAI_API_KEY", "").strip() or "none"
+        if not (key.isascii() and key.isprintable()):
+            raise InputError("OPENAI_API_KEY has a character that no key has; set it again")
         self._client = openai.OpenAI(base_url=url, api_key=key, max_retries=RETRIES, timeout=TIMEOUT_SECONDS)
 
     def ask(self, questions: list[str], read: Callable[[dict[str, Any]], T | None]) -> Verdicts[T]:
@@ -87,23 +92,14 @@ class Judge:
         return self._from_endpoint(questions) if self._client else self._from_engine(questions)
 
     def _from_endpoint(self, questions: list[str]) -> Replies:
-        threads = ThreadPoolExecutor(CONCURRENCY)
-        try:
-            calls = {threads.submit(self._call, question): question for question in questions}
-            failures, refusal = 0, None
-            for count, call in enumerate(as_completed(calls), 1):
-                try:
-                    reply = call.result()
-                except InputError as error:
-                    refusal, reply = error, None
+        # An executor's threads would hold up the exit, after Ctrl-C or a refusal, until their calls timed out.
+        with ThreadPool(CONCURRENCY) as threads:
+            replies, failures = threads.imap_unordered(lambda asked: (asked, self._call(asked)), questions), 0
+            for count, (question, reply) in enumerate(replies, 1):
                 failures += reply is None
-                if refusal or (
-                    failures == count == min(CONCURRENCY, len(calls)) > 1 and self._last_failure == _UNREACHABLE
-                ):
-                    raise refusal or ThermoError(f"the judge, {self.name}, cannot be reached; check --judge-url")
-                yield calls[call], reply
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+                if failures == count == min(CONCURRENCY, len(questions)) and self._last_failure == _UNREACHABLE:
+                    raise ThermoError(f"the judge, {self.name}, cannot be reached; check --judge-url")
+                yield question, reply
 
     def _call(self, question: str) -> str | None:
         import openai
@@ -150,6 +146,14 @@ class Judge:
 
 
 _UNREACHABLE = "the last could not connect"
+
+
+def _is_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and url.split() == [url]
+    except ValueError:
+        return False
 
 
 def read_verdict(reply: str, read: Callable[[dict[str, Any]], T | None]) -> T | None:

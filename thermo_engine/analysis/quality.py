@@ -49,6 +49,8 @@ def analyze_quality(study: Study) -> Analysis:
     if not found:
         raise InputError("analyze quality compares plain values of τ, and these traces all have maps")
     traces = [specimen.label() | _measures(study, specimen) for specimen in study.each("Scoring", found)]
+    if all(trace["surprise"] is None for trace in traces):
+        raise InputError("no trace has a token that the model predicts; give longer texts")
     verdicts = judge.ask([_question(specimen) for specimen in found], read_score) if judge else None
     for index, (trace, specimen) in enumerate(zip(traces, found, strict=True)):
         trace |= {"score": verdicts.values[index] if verdicts else None, "text": specimen.text}

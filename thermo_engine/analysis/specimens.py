@@ -9,7 +9,8 @@ from typing import Any
 from thermo_engine.evaluation.folder import RunFolder
 from thermo_engine.tables import read_rows
 
-_COLUMNS = ["text", "prompt", "problem", "question", "id", "tau", "temperature", "traces"]
+_COLUMNS = ["text", "prompt", "problem", "question", "messages", "id", "tau", "temperature", "traces"]
+_USUAL = {"tau": 1.0, "temperature": 0.8}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +56,7 @@ def from_run(run: RunFolder, limit: int, n: int, only: str | None) -> list[Speci
 
 def holds_traces(file: Path) -> bool:
     """Rather than prompts. A `.txt` is always prompts, one a line."""
-    row = next(read_rows(file, [*_COLUMNS, "messages"], lines_are="prompt"), None)
+    row = next(read_rows(file, _COLUMNS, lines_are="prompt"), None)
     return row is not None and row.has("text", "traces")
 
 
@@ -67,7 +68,7 @@ def from_file(file: Path) -> Iterator[Specimen]:
         if row.has("traces"):
             try:
                 yield from from_result({name: row.value(name) for name in _RESULT} | {"id": id})
-            except (TypeError, LookupError, AttributeError) as error:
+            except (TypeError, ValueError, LookupError, AttributeError) as error:
                 raise row.error(f"not a result of `generate --json` ({error!r})") from None
             continue
         if (text := row.text("text")) is None:
@@ -75,9 +76,12 @@ def from_file(file: Path) -> Iterator[Specimen]:
                 continue
             raise row.missing("text")
         tau, temperature = row.number("tau"), row.number("temperature")
+        if tau is None and row.has("tau"):
+            raise row.missing("tau")
         if tau is not None and tau <= 0:
             raise row.error(f"`tau` must be positive, not {tau:g}")
-        prompt, sample = row.text("prompt", "problem", "question"), samples[id, tau, temperature]
+        chat, sample = row.value("prompt", "messages"), samples[id, tau, temperature]
+        prompt = chat if isinstance(chat, list) else row.text("prompt", "problem", "question")
         samples[id, tau, temperature] += 1
         yield Specimen(id=id, prompt=prompt, text=text, tau=tau or 1.0, temperature=temperature, sample=sample)
 
@@ -90,7 +94,9 @@ def from_result(result: dict[str, Any]) -> list[Specimen]:
     return [
         Specimen(
             **shared,
-            **{name: trace[name] for name in ("text", "tau", "temperature", "sample", "token_ids")},
+            **{name: trace[name] for name in ("text", "sample", "token_ids")},
+            tau=float(trace["tau"]),
+            temperature=float(trace["temperature"]),
             tau_map=trace.get("tau_map"),
             tau_from=result["settings"]["tau_from"],
         )
@@ -100,9 +106,13 @@ def from_result(result: dict[str, Any]) -> list[Specimen]:
 
 
 def varying(specimens: list[Specimen], field: str, held: str) -> dict[float, list[int]]:
-    """Their indices by `field`, among those with the value of `held` under which `field` varies most. No maps."""
+    """Their indices by `field`, among those with the value of `held` under which `field` varies most. No maps.
+
+    A tie goes to the value nearest the usual one.
+    """
     groups: dict[Any, dict[float, list[int]]] = {}
     for index, specimen in enumerate(specimens):
         if specimen.tau_map is None and (value := getattr(specimen, field)) is not None:
             groups.setdefault(getattr(specimen, held), {}).setdefault(value, []).append(index)
-    return dict(sorted(max(groups.values(), key=len, default={}).items()))
+    best = max(groups, key=lambda own: (len(groups[own]), 0 if own is None else -abs(own - _USUAL[held])), default=None)
+    return dict(sorted(groups.get(best, {}).items()))

@@ -16,14 +16,16 @@ from thermo_engine.api.results import Result
 from thermo_engine.checkpoint import Checkpoint, open_checkpoint
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.analyses import analysis_folder
-from thermo_engine.evaluation.benchmarks import load_problems
-from thermo_engine.evaluation.folder import RunFolder
+from thermo_engine.evaluation.benchmarks import BENCHMARKS, load_problems
+from thermo_engine.evaluation.folder import TRACES, RunFolder
 from thermo_engine.tables import read_prompts
+from thermo_engine.voting import Task
 
 if TYPE_CHECKING:
     from thermo_engine.api.engine import Engine
 
 DEFAULT_LIMIT = 20  # Of a run's or a benchmark's problems.
+_COMPARED_CHARACTERS = 200  # Of a trace's text, with what its token ids spell.
 
 Watcher = Callable[[str, int, int], None]  # A stage, how much of it is done, and its size.
 T = TypeVar("T")
@@ -42,16 +44,22 @@ class Study:
     def __init__(self, inquiry: Inquiry, watch: Watcher) -> None:
         self.inquiry, self.watch = inquiry, watch
         path = Path(inquiry.source).expanduser() if inquiry.source is not None else None
+        if path and path.name == TRACES and RunFolder(path.parent).exists():
+            path = path.parent  # Its rows alone lack their prompts and their maps.
+        if path and str(inquiry.source).lower() in BENCHMARKS and not RunFolder(path).exists():
+            path = None  # A folder of that name may be the last analysis's --out.
+        if path and not os.path.exists(path):
+            raise InputError(f"{inquiry.source} is no file, run folder or benchmark ({', '.join(BENCHMARKS)})")
         self._run = RunFolder(path) if path and path.is_dir() else None
         self._manifest = self._run.manifest() if self._run else None
-        self._file = path if path and (path.is_file() or path.suffix) else None
+        self._file = None if self._run else path
         self._recorded = bool(self._run or (self._file and specimens.holds_traces(self._file)))
         self._engine: Engine | None = None
         self._used: dict[str, Any] = {}  # The model and back end, if one was opened.
 
         if inquiry.out is None and not self._run:
             raise InputError("give --out FOLDER for the data and the figure")
-        self.out = Path(inquiry.out or inquiry.source or "").expanduser()
+        self.out = Path(inquiry.out or path or "").expanduser()
         self.folder = analysis_folder(self.out)
         fixed = (
             []
@@ -91,6 +99,13 @@ class Study:
             self._used = self._engine._settings
         return self._engine
 
+    @property
+    def task(self) -> Task:
+        """How answers are read."""
+        benchmark = BENCHMARKS.get(str(self.inquiry.source).lower())
+        task = self._manifest.task if self._manifest else benchmark.task if benchmark else None
+        return "choice" if task == "choice" else "math"
+
     def release_engine(self) -> None:
         if self._engine:
             self._engine.close()
@@ -120,6 +135,12 @@ class Study:
 
     def tokens(self, specimen: Specimen) -> Tokens:
         tokenizer, prompt = self.checkpoint.tokenizer, specimen.prompt_ids
+        opening = specimen.text[:_COMPARED_CHARACTERS].rstrip("\ufffd").strip()
+        if specimen.token_ids and not tokenizer.decode(specimen.token_ids).lstrip().startswith(opening):
+            raise InputError(
+                f"the token ids of prompt {specimen.id}'s trace are not those of {self.checkpoint.name}; "
+                "give -m the model that made it"
+            )
         reply = specimen.token_ids or tokenizer.encode(specimen.text)
         if prompt is None and specimen.prompt is None:  # Plain text: its first token is predicted by nothing.
             first, *reply = tokenizer.encode_raw(specimen.text)
@@ -128,6 +149,12 @@ class Study:
             settings = self._manifest.settings if self._manifest else self.inquiry.shaping
             options = Options(tau=1, **{name: settings[name] for name in ("raw", "system", "think")})
             prompt = make_jobs(self.checkpoint, {specimen.id: specimen.prompt or ""}, options)[0].tokens
+        size, most = len(prompt) + len(reply), self.checkpoint.config.max_positions
+        if size > most and self.inquiry.kind != "fork":
+            raise InputError(
+                f"prompt {specimen.id} and its trace have {size:,} tokens, and this model's context holds {most:,}; "
+                "shorten that trace or leave it out"
+            )
         start = tau_start(self.inquiry.tau_from if specimen.tau_from is None else specimen.tau_from, len(prompt))
         return Tokens(prompt, reply, specimen.tau_map or specimen.tau, start)
 
