@@ -27,6 +27,7 @@ def error_of(response):
         *[("temperature", -1), ("top_p", 0), ("max_tokens", 0), ("seed", 2**64), ("top_logprobs", 2)],
         *[("frequency_penalty", 0.5), ("logit_bias", {"5": 1}), ("tools", [{"type": "function"}]), ("taus", 1)],
         *[("response_format", {"type": "json_object"}), ("echo", True), ("messages", [])],
+        *[("min_tokens", 1), ("stop_token_ids", [5]), ("skip_special_tokens", False), ("tool_choice", "required")],
     ],
 )
 def test_a_bad_or_unsupported_field_is_named(served, field, value, stream):
@@ -37,6 +38,8 @@ def test_a_bad_or_unsupported_field_is_named(served, field, value, stream):
 
 def test_fields_that_ask_for_nothing_are_let_through(served):
     fields = {"frequency_penalty": 0.0, "logit_bias": {}, "tools": None, "stop": None, "user": "me", "seed": -1}
+    fields |= {"min_tokens": 0, "stop_token_ids": [], "skip_special_tokens": True, "add_generation_prompt": True}
+    fields |= {"tool_choice": "auto", "parallel_tool_calls": False, "use_beam_search": False, "metadata": {}}
     assert served.http.post("/v1/chat/completions", json=CHAT | fields).status_code == 200
 
 

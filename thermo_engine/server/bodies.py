@@ -14,16 +14,23 @@ MOST_STOPS, MOST_STOP_CHARACTERS = 32, 256  # They are searched for on the threa
 
 # Clients send these unasked. At these values they ask for nothing, so there is nothing to ignore.
 _NEUTRAL: dict[str, list[Any]] = {
+    "add_generation_prompt": [True],
     "best_of": [1],
     "frequency_penalty": [0],
     "logit_bias": [{}],
+    "metadata": [{}],
+    "min_tokens": [0],
     "modalities": [["text"]],
+    "parallel_tool_calls": [False, True],
     "presence_penalty": [0],
     "response_format": [{"type": "text"}],
+    "skip_special_tokens": [True],
+    "stop_token_ids": [[]],
     "store": [False],
     "suffix": [""],
-    "tool_choice": ["none"],
+    "tool_choice": ["none", "auto"],  # There are never tools to choose from.
     "tools": [[]],
+    "use_beam_search": [False],
 }
 _SAME_AS_OPTIONS = {
     *("tau", "tau_from", "n", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens", "stop"),
