@@ -182,6 +182,7 @@ def test_a_silent_vote_keeps_its_stream_alive(served, monkeypatch):
 @pytest.mark.parametrize(("seconds", "sizes"), [(0, [1] * 9), (1000, [1, 8])])
 def test_tokens_that_come_close_together_share_a_chunk(served, monkeypatch, seconds, sizes):
     monkeypatch.setattr(pacing, "CHUNK_SECONDS", seconds)
+    monkeypatch.setattr(pacing, "SECONDS_PER_REQUEST", 0)
     chunks = served.complete(max_tokens=9, stream=True, extra=IDS | {"ignore_eos": True})
     assert [len(chunk.choices[0].token_ids) for chunk in chunks] == sizes
 

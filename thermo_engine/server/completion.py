@@ -17,8 +17,8 @@ _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.
 
 
 class Completion:
-    def __init__(self, engine: Engine, policy: Policy, metrics: Metrics, body: Body) -> None:
-        self.body = body
+    def __init__(self, engine: Engine, policy: Policy, metrics: Metrics, pacer: Pacer, body: Body) -> None:
+        self.body, self._pacer = body, pacer
         self._engine, self._policy, self._metrics = engine, policy, metrics
         self._tokenizer = engine._checkpoint.tokenizer
         self._began = time.monotonic()
@@ -75,11 +75,10 @@ class Completion:
             return
         live = self.body.stream and not options.rule  # A vote has no text to show until it is over.
         begun: dict[tuple[str, int], Choice] = {}
-        pacer = Pacer()
         for event in self._events():
             job = self._jobs[int(event.id)]
             if isinstance(event, Piece):
-                if live and (pieces := pacer.due(event)):
+                if live and (pieces := self._pacer.due(event)):
                     key = event.id, event.index
                     choice = begun.get(key) or begun.setdefault(key, self._choice(job, event.index))
                     yield choice.write(Part.of_pieces(pieces))
