@@ -2,7 +2,7 @@
 
 A gold answer is known to be right and is often written loosely, so grading forgives a few things that voting, which
 must stay transitive, cannot: a rounded decimal, a missing percent sign or brackets, degrees for radians, a ratio
-for a fraction, and a renamed constant.
+for a fraction, a renamed constant, and a number given with its working or its letter.
 """
 
 import math
@@ -18,6 +18,8 @@ from thermo_engine.voting.forms import MAX_LENGTH, Form
 
 ROUNDED_DIGITS = 4  # the fewest significant digits with which a rounded decimal stands for an exact value
 
+# As in `m + n = 107`, or a multiple-choice `(C) 12`.
+_NAMED_VALUE = re.compile(r"(?:[^=<>,;!]{1,200}=|(?:\\[a-z]{4,6} ?\{ ?)?\([A-E]\)[ }]*(?:\\ |~)?)([^=]{1,200})")
 _LETTER = re.compile(r"\\(?:text|mathrm|mathbb) ?\{[^{}]*\}|\\[A-Za-z]+|[A-Za-z]{3,}|([A-Za-z])")
 
 
@@ -43,6 +45,8 @@ def is_correct(answer: str | None, gold: str, equivalence: Equivalence) -> bool:
     expected = equivalence.key(gold)
     if _fits(equivalence.key(answer), expected):
         return True
+    if expected.kind == "number" and not expected.label and (named := _NAMED_VALUE.fullmatch(answer)):
+        return _fits(equivalence.key(named[1]), expected)
     renamed = _with_golds_letters(answer, gold) if equivalence.task == "math" else None
     return renamed is not None and _fits(equivalence.key(renamed), expected)
 

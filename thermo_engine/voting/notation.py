@@ -71,6 +71,7 @@ def tidy(answer: str) -> str:
     """One spelling for each symbol, with no delimiters, spacing commands or fonts."""
     answer = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda power: f"^{{{power[0].translate(_SUPERSCRIPTS)}}}", answer)
     answer = answer.translate(_SYMBOLS)
+    answer = re.sub("[！-～]", lambda wide: chr(ord(wide[0]) - ord("！") + ord("!")), answer)
     for pattern, replacement in _REWRITES:
         answer = pattern.sub(replacement, answer)
     return answer.strip(" .,;") if not re.match(r"\s*\.\d", answer) else answer.strip().rstrip(".")
