@@ -225,7 +225,17 @@ def test_every_analysis_appears_in_the_report(run, tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert (page.count("data:image/png"), page.count("<iframe sandbox")) == (4, 2)
     assert (tmp_path / "quality_by_tau.csv").read_text().startswith("run,tau,traces,repetition")
+    assert (tmp_path / "cts_by_tau.md").read_text().startswith("| run | τ | traces |")
+    assert [each.settings["tau_from"] for each in report.analyses[str(run)]] == [2, 2, 2, "decode"]
     assert "Recommended range" in CliRunner().invoke(app, ["report", str(run)]).output
+
+
+def test_a_model_folder_that_has_changed_since_the_run_is_refused(run, tmp_path):
+    model = make_checkpoint(tmp_path / "model", "llama")
+    evaluate(run.parent / "sums.json", model, out=tmp_path / "run", methods="rs", n=1, limit=1, max_tokens=2)
+    make_checkpoint(model, "llama", seed=1)
+    with pytest.raises(InputError, match="no longer holds"):
+        analyze("entropy", tmp_path / "run")
 
 
 def test_a_stored_analysis_of_format_1_opens(tmp_path):

@@ -22,6 +22,7 @@ CACHE_VERSION = 1
 CONCURRENCY = 8
 RETRIES = 5  # By the client, with back-off, after a 429, a 5xx, a time-out or a lost connection.
 EMPTY_TRIES = 3
+LOCAL_TOKENS = 8192  # Enough to label some 400 steps.
 TIMEOUT_SECONDS = 600.0
 _MOST_OBJECTS = 200  # In one reply, that are tried as its verdict.
 
@@ -131,7 +132,8 @@ class Judge:
 
         self._study.release_engine()  # On a GPU, its cache has taken the memory.
         think = False if self._checkpoint.thinking == "optional" else None
-        options, jobs = Options(tau=1, temperature=0, think=think, vote="none", task="text"), []
+        most = None if self._checkpoint.thinking == "always" else LOCAL_TOKENS
+        options, jobs = Options(tau=1, temperature=0, think=think, max_tokens=most, vote="none", task="text"), []
         for index, question in enumerate(questions):
             try:
                 jobs += make_jobs(self._checkpoint, {str(index): question}, options)

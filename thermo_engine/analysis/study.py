@@ -18,6 +18,7 @@ from thermo_engine.errors import InputError
 from thermo_engine.evaluation.analyses import analysis_folder
 from thermo_engine.evaluation.benchmarks import BENCHMARKS, load_problems
 from thermo_engine.evaluation.folder import TRACES, RunFolder
+from thermo_engine.evaluation.planning import folder_hash
 from thermo_engine.tables import read_prompts
 from thermo_engine.voting import Task
 
@@ -56,6 +57,7 @@ class Study:
         self._recorded = bool(self._run or (self._file and specimens.holds_traces(self._file)))
         self._engine: Engine | None = None
         self._used: dict[str, Any] = {}  # The model and back end, if one was opened.
+        self._studied: dict[str, Any] = {}
 
         if inquiry.out is None and not self._run:
             raise InputError("give --out FOLDER for the data and the figure")
@@ -86,7 +88,11 @@ class Study:
             return open_checkpoint(inquiry.model, revision=inquiry.revision, random_weights=inquiry.random_weights)
         if manifest is None:
             raise InputError(f"analyze {inquiry.kind} needs a model for this source; give -m MODEL")
-        revision = None if (manifest.revision or "").startswith("sha256:") else manifest.revision
+        revision = manifest.revision
+        if revision and revision.startswith("sha256:"):
+            if folder_hash(Path(manifest.model)) != revision:
+                raise InputError(f"{manifest.model} no longer holds the model that made this run; name one with -m")
+            revision = None
         return open_checkpoint(manifest.model, revision=revision, random_weights=manifest.random_weights)
 
     @property
@@ -95,7 +101,10 @@ class Study:
             checkpoint = self.checkpoint
             from thermo_engine.api.engine import Engine
 
-            self._engine = Engine(checkpoint, **self.inquiry.machine)
+            machine = self.inquiry.machine
+            if self._manifest and self._manifest.dtype and machine["dtype"] == "auto":
+                machine["dtype"] = self._manifest.dtype
+            self._engine = Engine(checkpoint, **machine)
             self._used = self._engine._settings
         return self._engine
 
@@ -116,7 +125,7 @@ class Study:
         inquiry = self.inquiry
         source = {"source": os.fspath(inquiry.source)} if inquiry.source is not None else {"prompt": inquiry.prompt}
         made = {} if self._recorded and inquiry.kind != "fork" else inquiry.shaping
-        return source | self._used | made | {"limit": inquiry.limit, "n": inquiry.n}
+        return source | self._used | made | self._studied | {"n": inquiry.n}
 
     def specimens(self, *sweeps: tuple[Any, Any]) -> list[Specimen]:
         """The source's own traces, or else new ones for each (τ, temperature)."""
@@ -131,6 +140,8 @@ class Study:
             found = self._generate(sweeps)
         if not found:
             raise InputError(f"{inquiry.source} has no traces" + (f" with the id {inquiry.id!r}" if inquiry.id else ""))
+        starts = [*dict.fromkeys(inquiry.tau_from if each.tau_from is None else each.tau_from for each in found)]
+        self._studied = {"tau_from": starts if starts[1:] else starts[0], "prompts": len({each.id for each in found})}
         return found
 
     def tokens(self, specimen: Specimen) -> Tokens:

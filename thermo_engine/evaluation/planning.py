@@ -99,7 +99,7 @@ def make_plan(experiment: Experiment) -> Plan:
     config = checkpoint.config
     manifest = Manifest(
         model=checkpoint.name,
-        revision=checkpoint.revision or _folder_hash(Path(checkpoint.name)),
+        revision=checkpoint.revision or folder_hash(Path(checkpoint.name)),
         random_weights=bool(experiment.random_weights),
         backend=None,
         dtype=None if dtype == "auto" else dtype,
@@ -126,7 +126,7 @@ def make_plan(experiment: Experiment) -> Plan:
     return Plan(folder, checkpoint, problems, manifest, jobs, slots)
 
 
-def _folder_hash(folder: Path) -> str | None:
+def folder_hash(folder: Path) -> str | None:
     """A folder has no commit, and training often saves new weights under the old name."""
     if not folder.is_dir():
         return None

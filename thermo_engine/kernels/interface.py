@@ -145,6 +145,7 @@ class Backend(ABC, Generic[MatrixT, StepT]):
 
 def rotation(positions: np.ndarray, rope: Rope) -> tuple[Tensor, Tensor]:
     """RoPE's cos and sin, float32 [rows, head_dim / 2]. Angles are rounded to float32, as they were in training."""
-    angles = np.outer(positions.astype(np.float32), np.array(rope.inverse_frequencies, np.float32)).astype(np.float64)
-    cos, sin = ((wave(angles) * rope.attention_factor).astype(np.float32) for wave in (np.cos, np.sin))
+    distinct, rows = np.unique(positions, return_inverse=True)  # The traces of a sweep are mostly in step.
+    angles = np.outer(distinct.astype(np.float32), np.array(rope.inverse_frequencies, np.float32)).astype(np.float64)
+    cos, sin = ((wave(angles) * rope.attention_factor).astype(np.float32)[rows] for wave in (np.cos, np.sin))
     return torch.from_numpy(cos), torch.from_numpy(sin)

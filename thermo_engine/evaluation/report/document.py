@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from thermo_engine.errors import InputError
-from thermo_engine.evaluation.analyses import read_analyses
+from thermo_engine.evaluation.analyses import read_analyses, shown
 from thermo_engine.evaluation.folder import RunFolder
 from thermo_engine.evaluation.grades import grade_run
-from thermo_engine.evaluation.report.exports import to_csv, to_markdown
+from thermo_engine.evaluation.report.exports import cells_to_markdown, to_csv, to_markdown
 from thermo_engine.evaluation.report.findings import findings
 from thermo_engine.evaluation.report.outcomes import comparable
 from thermo_engine.evaluation.report.summary import summarise
@@ -58,23 +58,26 @@ class Report:
             path.write_text(page, encoding="utf-8", errors="backslashreplace")
 
     def export(self, folder: str | os.PathLike[str]) -> None:
-        """Each table that has rows, as NAME.csv and NAME.md. An analysis's tables go to KIND_NAME.csv."""
+        """Each table that has rows, as NAME.csv and NAME.md. An analysis's tables are named KIND_NAME."""
         with _writing(Path(folder).expanduser()) as path:
             path.mkdir(parents=True, exist_ok=True)
-            for name, rows in self.tables.items():
-                if rows:
-                    markdown = to_markdown(TABLES[name], rows, several_runs=len(self.runs) > 1)
-                    (path / f"{name}.csv").write_bytes(to_csv(rows).encode(errors="backslashreplace"))
-                    (path / f"{name}.md").write_bytes(markdown.encode(errors="backslashreplace"))
-            analysed: dict[str, list[dict[str, Any]]] = {}
-            for each in self.to_dict()["analyses"]:
-                for name, rows in each["tables"].items():
-                    analysed.setdefault(f"{each['kind']}_{name}", []).extend({"run": each["run"]} | row for row in rows)
-            for name, rows in analysed.items():
-                if rows and name.isidentifier():
-                    columns = dict.fromkeys(column for row in rows for column in row)
-                    text = to_csv([columns | row for row in rows])
-                    (path / f"{name}.csv").write_bytes(text.encode(errors="backslashreplace"))
+            for name, rows, markdown in self._exports():
+                (path / f"{name}.csv").write_bytes(to_csv(rows).encode(errors="backslashreplace"))
+                (path / f"{name}.md").write_bytes(markdown.encode(errors="backslashreplace"))
+
+    def _exports(self) -> Iterator[tuple[str, list[dict[str, Any]], str]]:
+        for name, rows in self.tables.items():
+            if rows:
+                yield name, rows, to_markdown(TABLES[name], rows, several_runs=len(self.runs) > 1)
+        analysed: dict[str, list[dict[str, Any]]] = {}
+        for each in self.to_dict()["analyses"]:
+            for name, rows in each["tables"].items():
+                analysed.setdefault(f"{each['kind']}_{name}", []).extend({"run": each["run"]} | row for row in rows)
+        for name, rows in analysed.items():
+            if rows and name.isidentifier():
+                columns = dict.fromkeys(column for row in rows for column in row)
+                rows = [columns | row for row in rows]
+                yield name, rows, cells_to_markdown(*shown(rows))
 
     def __repr__(self) -> str:
         return f"Report({', '.join(repr(run['run']) for run in self.runs)})"

@@ -22,9 +22,14 @@ def to_csv(rows: list[Record]) -> str:
 
 def to_markdown(table: Table, rows: list[Record], *, several_runs: bool) -> str:
     columns = table.shown_columns(rows, several_runs)
-    lines = [[column.header for column in columns], ["---" if c.kind == "text" else "---:" for c in columns]]
-    lines += [[_escaped(c.show(row)) if c.kind == "text" else c.show(row) for c in columns] for row in rows]
-    return f"**{table.title}.** {table.note}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    cells, numeric = [[c.show(row) for c in columns] for row in rows], [c.header for c in columns if c.kind != "text"]
+    return f"**{table.title}.** {table.note}\n\n" + cells_to_markdown([c.header for c in columns], cells, numeric)
+
+
+def cells_to_markdown(headers: list[str], rows: list[list[str]], numeric: list[str]) -> str:
+    lines = [headers, ["---:" if header in numeric else "---" for header in headers]]
+    lines += [[cell if h in numeric else _escaped(cell) for h, cell in zip(headers, row, strict=True)] for row in rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def _escaped(text: str) -> str:
