@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from queue import SimpleQueue
 from typing import Any, Self
 
 import numpy as np
@@ -172,7 +171,7 @@ class Engine:
         maps = tau_maps(parse_taus(tau), self._checkpoint.config)
         if len(maps) != 1:
             raise InputError(f"--tau must be one number or one [layers, heads] map here, not a sweep of {len(maps)}")
-        inbox: Inbox = SimpleQueue()
+        inbox = Inbox()
         request = Request(
             tokens,
             whole_number(start, "start", 0),

@@ -1,8 +1,8 @@
 """Runs jobs on the engine's loop, keeps its batch full, and yields what comes back. Votes run here, off the loop."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from queue import SimpleQueue
+from collections.abc import Callable, Generator, Iterable, Sequence
+from itertools import chain
 from typing import Any, Self
 
 from thermo_engine.api.job import Job
@@ -20,7 +20,8 @@ class Stream:
 
     def __init__(self, loop: Loop, jobs: Iterable[Job], begin: Callable[[Job], Progress], settings: dict[str, Any]):
         self._feeder = _Feeder(loop, deque(jobs), begin, settings)
-        self._events = self._feeder.run()
+        self._batches = self._feeder.run()  # Internal: the events as they were delivered together.
+        self._events = chain.from_iterable(self._batches)
 
     def cancel(self) -> None:
         """Ends the traces, and lets the iteration go on to results with what there is. Safe in a signal handler."""
@@ -28,7 +29,12 @@ class Stream:
         self._feeder.inbox.put([])
 
     def close(self) -> None:
-        self._events.close()
+        self._batches.close()
+        self._events = chain()
+
+    def _pace(self, seconds: float) -> None:
+        """Internal: after the first, deliveries come at most this often, or when a trace ends."""
+        self._feeder.inbox.interval = seconds
 
     def __iter__(self) -> Self:
         return self
@@ -46,12 +52,12 @@ class Stream:
 class _Feeder:
     def __init__(self, loop: Loop, jobs: deque[Job], begin: Callable[[Job], Progress], settings: dict[str, Any]):
         self.cancelled = False
-        self.inbox: Inbox = SimpleQueue()
+        self.inbox = Inbox()
         self._loop, self._jobs, self._begin, self._settings = loop, jobs, begin, settings
         self._open: dict[Request, Progress] = {}
         self._unreported: deque[Progress] = deque()
 
-    def run(self) -> Generator[Piece | Result, None, None]:
+    def run(self) -> Generator[Sequence[Piece | Result], None, None]:
         try:
             self._steer(())
             while self._unreported:
@@ -62,9 +68,9 @@ class _Feeder:
                 changed = {self._open[update.trace.request]: None for update in mail if update.finish_reason}
                 if changed or not mail:
                     self._steer(changed)
-                yield from pieces
+                yield pieces
                 while self._unreported and self._unreported[0].done:
-                    yield self._unreported.popleft().result(self._settings)
+                    yield [self._unreported.popleft().result(self._settings)]
         finally:
             self._loop.cancel(trace for progress in self._open.values() for trace in progress.running)
 

@@ -5,6 +5,7 @@ So any number of threads share one batch, and an interrupt or a slow vote in a c
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -37,7 +38,11 @@ class Load(NamedTuple):
     preemptions: int
 
 
-Inbox = SimpleQueue[list[Update] | BaseException]  # An exception ends all the traces that report there.
+class Inbox(SimpleQueue[list[Update] | BaseException]):
+    """Where a caller's updates go. An exception ends all the traces that report there."""
+
+    interval = 0.0  # The least seconds between two deliveries, unless a trace ends. Waking a caller slows the loop.
+    due = 0.0
 
 
 @dataclass(frozen=True)
@@ -123,19 +128,24 @@ class Loop:
         update = Update(trace, text, trace.finish_reason, drawn if drawn and drawn.token >= 0 else None)
         self._outbox.setdefault(listener.inbox, []).append(update)
         if trace.finish_reason:
+            listener.inbox.due = 0
             del self._listeners[trace]
 
     def _send(self) -> None:
-        while self._outbox:
-            inbox, updates = self._outbox.popitem()
-            inbox.put(updates)
+        now = time.monotonic()
+        for inbox in [inbox for inbox in self._outbox if inbox.due <= now]:
+            inbox.due = now + inbox.interval
+            inbox.put(self._outbox.pop(inbox))
 
     def _fail(self, error: BaseException) -> None:
         """Ends everything in flight. Only steps that were launched reach the prefix cache, so the engine can go on."""
         for trace in self._listeners:
             trace.finish_reason = "error"
         self.scheduler.drop_finished()
+        inboxes = {listener.inbox for listener in self._listeners.values()}
+        for inbox in inboxes:
+            inbox.due = 0
         self._send()
-        for inbox in {listener.inbox for listener in self._listeners.values()}:
+        for inbox in inboxes:
             inbox.put(error)
         self._listeners.clear()

@@ -13,7 +13,7 @@ from thermo_engine import Engine
 from thermo_engine.server.bodies import Body, ChatBody, CompletionBody
 from thermo_engine.server.completion import Completion
 from thermo_engine.server.metrics import Metrics
-from thermo_engine.server.pacing import Pacer
+from thermo_engine.server.pacing import chunk_seconds
 from thermo_engine.server.policy import Policy
 from thermo_engine.server.refusals import Refusal
 from thermo_engine.server.relay import CLIENT_LEFT, Relay, refuse
@@ -90,7 +90,9 @@ class _Routes:
             if status == 200:
                 self._metrics.request_seconds.observe(time.monotonic() - began)
 
-        return Relay(Completion(self._engine, self._policy, self._metrics, Pacer(lambda: self._open), body), on_end)
+        return Relay(
+            Completion(self._engine, self._policy, self._metrics, lambda: chunk_seconds(self._open), body), on_end
+        )
 
     async def _read(self, request: Request) -> bytes:
         # A web page can post the other types to a server on its visitor's loopback, with no preflight.

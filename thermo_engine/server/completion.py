@@ -2,14 +2,13 @@
 
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from thermo_engine import Engine, Piece, Result, Stream
 from thermo_engine.api.job import Job, Variant, make_jobs
 from thermo_engine.server.bodies import Body
 from thermo_engine.server.choices import Choice, Json, Part, Scored, winner
 from thermo_engine.server.metrics import Metrics
-from thermo_engine.server.pacing import Pacer
 from thermo_engine.server.policy import Policy
 from thermo_engine.server.refusals import Refusal
 
@@ -17,8 +16,8 @@ _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.
 
 
 class Completion:
-    def __init__(self, engine: Engine, policy: Policy, metrics: Metrics, pacer: Pacer, body: Body) -> None:
-        self.body, self._pacer = body, pacer
+    def __init__(self, engine: Engine, policy: Policy, metrics: Metrics, pace: Callable[[], float], body: Body) -> None:
+        self.body, self._pace = body, pace
         self._engine, self._policy, self._metrics = engine, policy, metrics
         self._tokenizer = engine._checkpoint.tokenizer
         self._began = time.monotonic()
@@ -75,29 +74,34 @@ class Completion:
             return
         live = self.body.stream and not options.rule  # A vote has no text to show until it is over.
         begun: dict[tuple[str, int], Choice] = {}
-        for event in self._events():
-            job = self._jobs[int(event.id)]
-            if isinstance(event, Piece):
-                if live and (pieces := self._pacer.due(event)):
-                    key = event.id, event.index
-                    choice = begun.get(key) or begun.setdefault(key, self._choice(job, event.index))
-                    yield choice.write(Part.of_pieces(pieces))
-            elif not live:
-                for index in [winner(event, options.rule)] if options.rule else range(options.traces):
-                    yield self._choice(job, index).write(Part.of_trace(event.traces[index], event.vote))
+        for events in self._deliveries():
+            grown: dict[tuple[str, int], list[Piece]] = {}
+            for event in events:
+                if live and isinstance(event, Piece):
+                    grown.setdefault((event.id, event.index), []).append(event)
+                elif not live and isinstance(event, Result):
+                    job = self._jobs[int(event.id)]
+                    for index in [winner(event, options.rule)] if options.rule else range(options.traces):
+                        yield self._choice(job, index).write(Part.of_trace(event.traces[index], event.vote))
+            for (id, index), pieces in grown.items():
+                if (id, index) not in begun:
+                    begun[id, index] = self._choice(self._jobs[int(id)], index)
+                yield begun[id, index].write(Part.of_pieces(pieces))
 
-    def _events(self) -> Iterator[Piece | Result]:
+    def _deliveries(self) -> Iterator[Sequence[Piece | Result]]:
         assert self._stream
         if self.cancelled:  # Before there was a stream to cancel.
             return
-        with self._stream:
-            for event in self._stream:
-                if isinstance(event, Piece) and event.token_id is not None:
-                    if not self._generated:
-                        self._metrics.first_token_seconds.observe(time.monotonic() - self._began)
-                    self._generated += 1
-                    self._metrics.generated_tokens.inc()
-                yield event
+        with self._stream as stream:
+            stream._pace(self._pace())
+            for events in stream._batches:
+                tokens = sum(isinstance(event, Piece) and event.token_id is not None for event in events)
+                if tokens and not self._generated:
+                    self._metrics.first_token_seconds.observe(time.monotonic() - self._began)
+                self._generated += tokens
+                self._metrics.generated_tokens.inc(tokens)
+                stream._pace(self._pace())
+                yield events
 
     def _choice(self, job: Job, trace: int) -> Choice:
         options, echo = job.options, Part()
