@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import constants
 from hypothesis import settings
 
 if not torch.cuda.is_available():
@@ -44,3 +45,21 @@ def cpu_unless_it_tests_the_gpu(request):
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
             patch.setattr(torch.cuda, "is_available", lambda: False)
         yield
+
+
+@pytest.fixture
+def point_hub_client_at(tmp_path, monkeypatch):
+    """Sends the Hub's client to a stand-in on loopback, with an empty cache and no token."""
+
+    def point(url):
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        for name, value in {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+
+    return point

@@ -60,18 +60,10 @@ class Hub(ThreadingHTTPServer):
 
 
 @pytest.fixture
-def hub(checkpoint_folder, tmp_path, monkeypatch):
+def hub(checkpoint_folder, tmp_path, monkeypatch, point_hub_client_at):
     server = Hub(checkpoint_folder(sharded=True))
     url = f"http://127.0.0.1:{server.server_port}"
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    for name, value in {
-        "ENDPOINT": url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
+    point_hub_client_at(url)
     monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "assets"))
     yield server
     server.stop()

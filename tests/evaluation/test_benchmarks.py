@@ -8,7 +8,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pandas
 import pytest
-from huggingface_hub import constants
 
 from thermo_engine import InputError, ThermoError
 from thermo_engine.evaluation.benchmarks import load_problems
@@ -83,19 +82,11 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def hub(point_hub_client_at):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.failure, url = None, f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        for name, value in {
-            "ENDPOINT": url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
+        point_hub_client_at(url)
         yield server
         server.shutdown()
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from thermo_engine.api.job import Job, Prompt, checked_token_ids, make_jobs, tau_maps
-from thermo_engine.api.options import ATTENTION_TOP, MOST_ATTENTION_TOP, Options, one_of, parse_size, whole_number
+from thermo_engine.api.options import ATTENTION_TOP, MOST_ATTENTION_TOP, Options, parse_dtype, parse_size, whole_number
 from thermo_engine.api.progress import Progress
 from thermo_engine.api.results import Result
 from thermo_engine.api.stream import Stream
@@ -45,7 +45,7 @@ class Engine:
         threads: int | None = None,
         random_weights: bool = False,
     ) -> None:
-        dtype = one_of(str(dtype).removeprefix("torch."), "--dtype", ("auto", "float32", "bfloat16"))
+        dtype = parse_dtype(dtype)
         cache_bytes = None if kv_cache is None else parse_size(kv_cache, "--kv-cache")
         threads = None if threads is None else whole_number(threads, "--threads", 1, _MOST_THREADS)
         choice = choose_backend(backend, str(device), threads)
@@ -54,12 +54,12 @@ class Engine:
         if dtype == "auto":  # Weights are never rounded unasked.
             dtype = "bfloat16" if model.weights.dtype == torch.bfloat16 else "float32"
         with memory_advice(), torch.inference_mode(False):  # The loop's thread writes to what is made here.
-            kernels = choice.open(getattr(torch, str(dtype)), model.config)
+            kernels = choice.open(getattr(torch, dtype), model.config)
             runner = Runner(Decoder(model.config, model.weights, kernels), cache_bytes)
 
         self._checkpoint = model
         self._settings = {"model": model.name, "revision": model.revision, "random_weights": random_weights}
-        self._settings |= {"device": str(runner.backend.device), "backend": runner.backend.name, "dtype": str(dtype)}
+        self._settings |= {"device": str(runner.backend.device), "backend": runner.backend.name, "dtype": dtype}
         self._page_bytes = runner.page_bytes
         self._pool = runner.pool
         self._loop = Loop(runner)
@@ -94,8 +94,7 @@ class Engine:
 
     def logits(self, token_ids: Sequence[int], tau: Any = 1.0, start: int = 0) -> torch.Tensor:
         """float32 [len, vocab], with one τ or one map applied from position `start`."""
-        tokens = checked_token_ids(token_ids, self._checkpoint.config)
-        self._check_fits(len(tokens))
+        tokens = self._readable(token_ids)
         logits = np.empty((len(tokens), self._checkpoint.config.vocab), np.float32)
 
         def keep(first: int, rows: torch.Tensor, _: None) -> None:
@@ -112,8 +111,7 @@ class Engine:
         Like a row of `logits`, row i belongs to the prediction of token i + 1. Both are float32, in nats.
         """
         config, top = self._checkpoint.config, whole_number(top, "--attention-top", 1, MOST_ATTENTION_TOP)
-        tokens = checked_token_ids(token_ids, config)
-        self._check_fits(len(tokens))
+        tokens = self._readable(token_ids)
         decoding = np.empty(len(tokens), np.float32)
         attention = np.empty((len(tokens), config.layers, config.heads), np.float32)
 
@@ -147,8 +145,7 @@ class Engine:
         self, token_ids: Sequence[int], tau: Any = 1.0, start: int = 0, top: int = 0
     ) -> list[tuple[float, list[tuple[int, float]]]]:
         """Internal: for each token after the first, its log-probability, and the `top` likeliest in its place."""
-        tokens = checked_token_ids(token_ids, self._checkpoint.config)
-        self._check_fits(len(tokens))
+        tokens = self._readable(token_ids)
         scores: list[Any] = [None] * (len(tokens) - 1)
 
         def keep(first: int, rows: torch.Tensor, _: None) -> None:
@@ -164,6 +161,11 @@ class Engine:
 
     def _load(self) -> Load:
         return self._loop.load()
+
+    def _readable(self, token_ids: Sequence[int]) -> list[int]:
+        tokens = checked_token_ids(token_ids, self._checkpoint.config)
+        self._check_fits(len(tokens))
+        return tokens
 
     def _read(
         self, tokens: list[int], tau: Any, start: int, reader: Callable[[int, Any, Any], None], attention_top: int = 0

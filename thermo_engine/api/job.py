@@ -73,6 +73,12 @@ def make_jobs(checkpoint: Checkpoint, prompts: Mapping[str, Prompt], options: Op
     return jobs
 
 
+def wanted_tokens(checkpoint: Checkpoint, options: Options, opens_thinking: bool) -> int:
+    """The length limit, before the context or the cache lowers it."""
+    thinks = opens_thinking or (checkpoint.thinks and options.think is not False)
+    return options.max_tokens or (MAX_TOKENS_THINKING if thinks else MAX_TOKENS)
+
+
 def tau_start(tau_from: str | int, prompt_tokens: int) -> int:
     """The first position whose query feels τ."""
     return 0 if tau_from == "prompt" else prompt_tokens - 1 + (0 if tau_from == "decode" else int(tau_from))
@@ -141,8 +147,7 @@ def _job(checkpoint: Checkpoint, id: str, prompt: Any, options: Options, variant
         raise _too_long(f"{len(tokens):,} tokens", config)
 
     opens_thinking = text.rstrip().endswith(THINK_OPEN)
-    thinks = opens_thinking or (checkpoint.thinks and options.think is not False)
-    wanted = options.max_tokens or (MAX_TOKENS_THINKING if thinks else MAX_TOKENS)
+    wanted = wanted_tokens(checkpoint, options, opens_thinking)
     room = config.max_positions - len(tokens)
     return Job(id, prompt, options, variants, tokens, min(wanted, room), wanted >= room, opens_thinking)
 

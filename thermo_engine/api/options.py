@@ -124,6 +124,11 @@ def one_of(value: Any, flag: str, choices: Sequence[object]) -> Any:
     return value
 
 
+def parse_dtype(dtype: object) -> str:
+    """A name, or a torch dtype."""
+    return str(one_of(str(dtype).removeprefix("torch."), "--dtype", ("auto", "float32", "bfloat16")))
+
+
 def parse_size(size: str | int, flag: str) -> int:
     """Bytes. GB and its kin are powers of 1,000; GiB and a bare G are powers of 1,024."""
     match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?b?)|b?)\s*", str(size).lower())

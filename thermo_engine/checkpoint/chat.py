@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from thermo_engine.checkpoint.families import Thinking
 from thermo_engine.checkpoint.fields import one_line
 from thermo_engine.errors import InputError
+from thermo_engine.tags import THINK_OPEN
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -43,7 +44,7 @@ class ChatTemplate:
         on, off = self._probe(think=True), self._probe(think=False)
         if on != off and "think>" in on + off:
             return "optional"
-        return "always" if on.rstrip().endswith("<think>") else "never"
+        return "always" if on.rstrip().endswith(THINK_OPEN) else "never"
 
     def writes_bos(self) -> bool:
         """Whether it opens with the `bos_token` variable, rather than with a turn marker that happens to be BOS."""

@@ -8,9 +8,10 @@ from thermo_engine.checkpoint.chat import ChatTemplate, Messages
 from thermo_engine.checkpoint.stream import TextStream
 from thermo_engine.checkpoint.vocabulary import Vocabulary
 from thermo_engine.errors import InputError
+from thermo_engine.tags import THINK_CLOSE, THINK_OPEN
 
 # Answers are read by these, so they stay in the text even where a checkpoint marks them special.
-_THINKING_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+_THINKING_TAGS = (THINK_OPEN, THINK_CLOSE, "<answer>", "</answer>")
 
 
 class Tokenizer:

@@ -8,8 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args
 
-from thermo_engine.api.job import MAX_TOKENS, MAX_TOKENS_THINKING, Job, Variant, make_jobs, tau_maps
-from thermo_engine.api.options import Options, one_of, whole_number
+from thermo_engine.api.job import Job, Variant, make_jobs, tau_maps, wanted_tokens
+from thermo_engine.api.options import Options, one_of, parse_dtype, whole_number
 from thermo_engine.api.sweeps import parse_taus
 from thermo_engine.checkpoint import Checkpoint, open_checkpoint
 from thermo_engine.errors import InputError
@@ -66,7 +66,7 @@ def make_plan(experiment: Experiment) -> Plan:
     methods, grid = parse_methods(experiment.methods), Grid.parse(experiment.tau, experiment.temperature)
     limit = None if experiment.limit is None else whole_number(experiment.limit, "--limit", 1)
     one_of(experiment.task or "math", "--task", get_args(GradedTask))
-    dtype = one_of(str(experiment.dtype).removeprefix("torch."), "--dtype", ("auto", "float32", "bfloat16"))
+    dtype = parse_dtype(experiment.dtype)
     folder = None if experiment.out is None else RunFolder(experiment.out)
     if folder:
         check_usable(folder)
@@ -95,7 +95,6 @@ def make_plan(experiment: Experiment) -> Plan:
         experiment.model, revision=experiment.revision, random_weights=experiment.random_weights
     )
     jobs = make_jobs(checkpoint, {problem.id: problem.prompt for problem in problems.problems[:limit]}, options)
-    thinks = jobs[0].opens_thinking or (checkpoint.thinks and options.think is not False)
     config = checkpoint.config
     manifest = Manifest(
         model=checkpoint.name,
@@ -109,7 +108,7 @@ def make_plan(experiment: Experiment) -> Plan:
         data_sha256=problems.sha256,
         settings={name: getattr(options, name) for name in _SETTINGS}
         | {
-            "max_tokens": options.max_tokens or (MAX_TOKENS_THINKING if thinks else MAX_TOKENS),
+            "max_tokens": wanted_tokens(checkpoint, options, jobs[0].opens_thinking),
             "stop": list(options.stop),
             "temperature": grid.temperature,
             "ats_taus": grid.taus,
