@@ -57,7 +57,7 @@ def test_the_self_check_names_what_failed_and_remembers_only_a_pass(tiny, tmp_pa
     require_sound_kernels(backend, config, "one device")
     with pytest.raises(ThermoError, match=r"another: SwiGLU \(TypeError.*attention in decode.*--backend reference"):
         require_sound_kernels(backend, config, "another")
-    assert len(list(tmp_path.glob("*/*/*"))) == 1
+    assert len(list(tmp_path.glob("thermo-engine/*/*"))) == 1
 
 
 def test_cublas_settings_are_put_back(monkeypatch):

@@ -15,6 +15,7 @@ from thermo_engine.engine.graphs import Graphs
 from thermo_engine.kernels.gpu import backend as gpu
 from thermo_engine.kernels.gpu.backend import TritonBackend
 from thermo_engine.kernels.selfcheck import check_kernels
+from thermo_engine.kernels.transfer import Parcel
 
 GPU = torch.cuda.is_available()
 OPTIONS = {"max_tokens": 5, "ignore_eos": True, "seed": 0, "logprobs": True, "vote": "none"}
@@ -56,14 +57,15 @@ def test_padding_writes_to_no_page(tiny, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("stale", [None, "tau", "positions", "counts"])
+@pytest.mark.parametrize("stale", [None, 3, 4, 6], ids=["none", "positions", "tau", "bounds"])
 def test_the_self_check_catches_an_input_that_is_not_refilled(tiny, monkeypatch, stale):
-    refill = TritonBackend._refill
+    refill = Parcel.refill
 
-    def forgetful(self, name, *args):
-        return self._inputs[name] if name in self._inputs and name.split()[0] == stale else refill(self, name, *args)
+    def forgetful(self, arrays):
+        first = vars(self).setdefault("first", arrays)
+        refill(self, [first[index] if index == stale else values for index, values in enumerate(arrays)])
 
-    monkeypatch.setattr(TritonBackend, "_refill", forgetful)
+    monkeypatch.setattr(Parcel, "refill", forgetful)
     backend = TritonBackend(torch.device("cuda" if GPU else "cpu"), torch.float32)
     backend.graph_sizes = (24,)
     (finding,) = check_kernels(backend, open_checkpoint(tiny("qwen2")).config, only="graph replay")

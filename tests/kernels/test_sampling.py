@@ -72,6 +72,19 @@ def test_every_back_end_draws_the_same_tokens(sampler, vocab):
     assert torch.equal(tokens(sampler, logits, draws), tokens(reference, logits, draws))
 
 
+@pytest.mark.parametrize("k", [2, 5, 6, 300, 17000, 39999])
+def test_top_k_cuts_at_its_place_wherever_the_best_lie(sampler, k):
+    # All are about as likely, the best few are a whole block apart, and the last place is the first one cut off.
+    order = torch.cat([torch.tensor([7, 16391, 32775]), torch.randperm(39999)])
+    order = torch.tensor(list(dict.fromkeys(order.tolist())))
+    order = torch.cat([order[:k], torch.tensor([39999]), order[k:]])
+    logits = torch.empty(40000).index_put_((order,), torch.linspace(0.01, -0.01, 40000))
+    draws = make_draws(streams=np.array([HIGHEST]), top_k=k)
+    assert tokens(sampler, logits, draws) == order[:k].max()
+    draws = make_draws(streams=np.array([HIGHEST]), top_k=k + 1)
+    assert tokens(sampler, logits, draws) == 39999
+
+
 @pytest.mark.parametrize(
     "settings", [{"temperature": t} for t in (0, 1e-9, 1e-44)] + [{"top_p": 1e-9}, {"top_k": 1}, {"min_p": 1}], ids=str
 )

@@ -77,7 +77,7 @@ class Engine:
     def generate_many(self, prompts: Iterable[Prompt] | Mapping[str, Prompt], **options: Any) -> list[Result]:
         """Like `generate` for each prompt, with the batch kept full. A mapping gives the results their ids."""
         with self.stream_many(prompts, **options) as stream:
-            return [event for event in stream if isinstance(event, Result)]
+            return stream._results()
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Like `generate`, but yields each `Piece` of each trace as it is made, and then the `Result`."""

@@ -36,6 +36,11 @@ class Stream:
         """Internal: after the first, deliveries come at most this often, or when a trace ends."""
         self._feeder.inbox.interval = seconds
 
+    def _results(self) -> list[Result]:
+        """Internal: runs to the end. Making a piece of every token would take longer than a GPU's step."""
+        self._feeder.inbox.every_token = False
+        return [event for event in self if isinstance(event, Result)]
+
     def __iter__(self) -> Self:
         return self
 

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -43,12 +43,14 @@ class Inbox(SimpleQueue[list[Update] | BaseException]):
 
     interval = 0.0  # The least seconds between two deliveries, unless a trace ends. Waking a caller slows the loop.
     due = 0.0
+    every_token = True  # If not, a trace whose tokens are not measured has one update, with all its text.
 
 
 @dataclass(frozen=True)
 class _Listener:
     inbox: Inbox
     reply: Reply | None
+    unsent: list[str] = field(default_factory=list)
 
 
 class Loop:
@@ -124,7 +126,11 @@ class Loop:
 
     def _report(self, trace: LiveTrace, drawn: Drawn | None) -> None:
         listener = self._listeners[trace]
-        text = listener.reply.catch_up() if listener.reply else ""
+        listener.unsent.append(listener.reply.catch_up() if listener.reply else "")
+        if not (trace.finish_reason or listener.inbox.every_token or trace.request.sampling.measure):
+            return
+        text = "".join(listener.unsent)
+        listener.unsent.clear()
         update = Update(trace, text, trace.finish_reason, drawn if drawn and drawn.token >= 0 else None)
         self._outbox.setdefault(listener.inbox, []).append(update)
         if trace.finish_reason:

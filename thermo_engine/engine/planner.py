@@ -8,7 +8,8 @@ import numpy as np
 from thermo_engine.engine.request import LiveTrace
 from thermo_engine.engine.scheduler import Batch
 from thermo_engine.engine.sequence import UNKNOWN, Sequence
-from thermo_engine.kernels.plan import Draws, Plan
+from thermo_engine.engine.tau import TauMap
+from thermo_engine.kernels.plan import Draws, Floats, Indices, Plan
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ def plan_step(batch: Batch, before: Planned | None = None) -> Planned:
 
     sequences = np.repeat(np.arange(len(tables), dtype=np.int32), [end - s.computed for s, end in batch.chunks])
     starts = np.array([sequence.request.start for sequence, _ in batch.chunks])
-    tau = np.array([sequence.traces[0].tau.values for sequence, _ in batch.chunks])[sequences]
-    tau[np.asarray(positions) < starts[sequences]] = 1
+    tau = _tau_by_row([sequence.traces[0].tau for sequence, _ in batch.chunks], sequences)
+    tau[:, np.asarray(positions) < starts[sequences]] = 1
 
     wanted = [request.sampling for request in {trace.request for trace in sampling}]
     draws = Draws(
@@ -68,7 +69,7 @@ def plan_step(batch: Batch, before: Planned | None = None) -> Planned:
         positions=np.asarray(positions),
         sequences=sequences,
         tables=tables,
-        tau=np.ascontiguousarray(tau.swapaxes(0, 1)),
+        tau=tau,
         copies=batch.copies,
         outputs=np.asarray(outputs),
         draws=draws,
@@ -76,3 +77,10 @@ def plan_step(batch: Batch, before: Planned | None = None) -> Planned:
         top_logprobs=max((settings.top_logprobs for settings in wanted), default=0),
     )
     return Planned(plan, sampling, readings, predictable and not readings and not seen)
+
+
+def _tau_by_row(maps: list[TauMap], sequences: Indices) -> Floats:
+    """[layers, rows, heads], from each sequence's map. A sweep has far fewer maps than traces."""
+    distinct: dict[TauMap, int] = {}
+    numbers = np.array([distinct.setdefault(each, len(distinct)) for each in maps])
+    return np.array([each.values for each in distinct]).swapaxes(0, 1).take(numbers[sequences], axis=1)

@@ -86,14 +86,18 @@ class Runner:
             if top:
                 best = logits.log_softmax(-1).topk(top)
                 columns.append(torch.cat([best.indices.float(), best.values], 1)[transfer.upload(rows, backend.device)])
-            return Flight(logits, entropy, transfer.download(torch.cat(columns, 1)), top)
+            return Flight(logits, entropy, transfer.download(torch.cat(columns, 1) if columns[1:] else columns[0]), top)
 
     def _forward(self, plan: Plan) -> tuple[Tensor, Tensor | None]:
         replay = self.graphs.prepare(plan)
         step = replay.step if replay else self.backend.prepare(plan, self.decoder.config)
         if len(unknown := np.flatnonzero(plan.tokens < 0)):
-            rows, draws = transfer.upload(np.stack([unknown, ~plan.tokens[unknown]]), self.backend.device)
-            step.tokens[rows] = self._last_tokens[draws].clamp(min=0).int()  # A failed draw's row is thrown away.
+            drawn = self._last_tokens.clamp(min=0)  # A failed draw's row is thrown away.
+            if np.array_equal(~plan.tokens, np.arange(len(drawn))):  # As in most steps, which saves three launches.
+                step.tokens[: len(drawn)] = drawn
+            else:
+                rows, draws = transfer.upload(np.stack([unknown, ~plan.tokens[unknown]]), self.backend.device)
+                step.tokens[rows] = drawn[draws].int()
         if replay:
             return replay.run()[: len(plan.tokens)], None
         entropy = torch.empty_like(step.tau) if plan.attention_top else None

@@ -19,35 +19,35 @@ LOG2_E = 1.4426950408889634
 # For narrow and for wide tiles. A program beyond the list's end leaves at once but is not free, so there are only
 # enough to fill a GPU several times, and each may take several tiles.
 MOST_PROGRAMS = (8192, 1024)
-# Enough for three blocks on a multiprocessor. Left to itself, the assembler spills a few to fit five.
+# Enough for three blocks on a multiprocessor. With 128 four fit, and an H200 is about 3% faster, but the kernel spills.
 DECODE_REGISTERS = 168
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """A `Work` on the device. In a graph the lists are longer than `counts` says."""
+    """A `Work` on the device."""
 
     rows: slice
-    narrow: Tensor
-    wide: Tensor
-    counts: Tensor  # [2]
+    most: tuple[int, int]  # Narrow and wide tiles. In a graph there are fewer.
+    bounds: Tensor  # [3]: where in the step's lists the narrow tiles start, the wide ones start, and those end.
     first_part: Tensor
 
 
 # A layer's τ and a span of rows start anywhere, and each new alignment would otherwise be compiled anew.
 @triton.jit(do_not_specialize_on_alignment=["TAU", "POSITIONS"])
 def attend_tiles(
-    Q, CACHE, TAU, POSITIONS, TABLES, TILES, COUNTS, FIRST_PART, PARTS, LSE, scale,
+    Q, CACHE, TAU, POSITIONS, LISTS, BOUNDS, FIRST_PART, PARTS, LSE, scale,
     WHICH: tl.constexpr, FIELDS: tl.constexpr, CHUNK: tl.constexpr, PAGE: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     kv_head, m, d = tl.program_id(0), tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
     in_head = (d < D)[None, :]
-    for index in range(tl.program_id(1), tl.load(COUNTS + WHICH), tl.num_programs(1)):
-        tile = TILES + index * FIELDS
+    first = tl.load(BOUNDS + WHICH) + tl.program_id(1) * FIELDS
+    for at in range(first, tl.load(BOUNDS + WHICH + 1), tl.num_programs(1) * FIELDS):
+        tile = LISTS + at
         row, live = tl.load(tile) + m // GROUP, m // GROUP < tl.load(tile + 1)
-        table, begin, end = TABLES + tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
+        table, begin, end = LISTS + tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
         head = kv_head * GROUP + m % GROUP
         query = row.to(tl.int64) * HEADS + head
 
@@ -105,18 +105,18 @@ def merge_parts(
 
 
 def attend(
-    q: Tensor, tau: Tensor, positions: Tensor, tables: Tensor, cache: Tensor, tiles: Tiles, scratch: Tensor, out: Tensor
+    q: Tensor, tau: Tensor, positions: Tensor, lists: Tensor, cache: Tensor, tiles: Tiles, scratch: Tensor, out: Tensor
 ) -> None:
     """The tensors by row are those of `tiles.rows`. `scratch` is float32 [parts × heads × (size + 1)]."""
     (rows, heads, size), (_, _, kv_heads, page_size, _) = q.shape, cache.shape
     lse, parts = scratch.tensor_split([len(scratch) // (size + 1)])
     block_d, scale = max(16, triton.next_power_of_2(size)), LOG2_E / size**0.5
     # The 16-bit settings were the best of a search on an H100. Float32 must fit the 99 KiB of smaller cards.
-    for which, (listed, block_m, stages) in enumerate([(tiles.narrow, NARROW, 2), (tiles.wide, WIDE, 3)]):
+    for which, (block_m, stages) in enumerate([(NARROW, 2), (WIDE, 3)]):
         block_n, warps, stages = (16, 8, 1) if q.dtype == torch.float32 else (64, 4, stages)
-        if len(listed):
-            attend_tiles[kv_heads, min(len(listed), triton.cdiv(MOST_PROGRAMS[which], kv_heads))](
-                q, cache, tau, positions, tables, listed, tiles.counts, tiles.first_part, parts, lse, scale,
+        if tiles.most[which]:
+            attend_tiles[kv_heads, min(tiles.most[which], triton.cdiv(MOST_PROGRAMS[which], kv_heads))](
+                q, cache, tau, positions, lists, tiles.bounds, tiles.first_part, parts, lse, scale,
                 WHICH=which, FIELDS=TILE_FIELDS, CHUNK=CHUNK, PAGE=page_size, HEADS=heads, GROUP=heads // kv_heads,
                 D=size, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d, num_warps=warps, num_stages=stages, **FMA,
                 maxnreg=DECODE_REGISTERS if block_m == NARROW else None,

@@ -17,21 +17,19 @@ from thermo_engine.kernels.gpu.worklist import NARROW, TILE_FIELDS, Work, list_w
 from thermo_engine.kernels.interface import Backend, Projection, QKNorm, Step, rotation
 from thermo_engine.kernels.plan import Draws, Plan
 from thermo_engine.kernels.reference import ReferenceBackend, ReferenceStep
-from thermo_engine.kernels.transfer import upload
+from thermo_engine.kernels.transfer import Parcel, upload
 
 MOST_PARTS = 32768  # Partial results of attention held at once: 256 rows of 65,536 keys.
 MOST_TABLE = 1 << 20  # Page-table entries in a graph's inputs.
 MOST_HEAD_DIM = 128
 GRAPH_SIZES = (2, 8, 16, 32, 64, 128, 192, 256)  # Padding is cheap: at these sizes a matmul waits for its weights.
 
-Place = Callable[[str, np.ndarray | Tensor, int], Tensor]  # From a name, values and the most there can be.
-
 
 @dataclass(frozen=True)
 class GpuStep(Step):
     positions: Tensor  # [rows]
     slots: Tensor  # [rows]: page × page size + place, or -1 for padding
-    tables: Tensor  # [sequences × most pages]
+    lists: Tensor  # The page tables, and then the tiles.
     tiles: list[Tiles]
     scratch: Tensor
     for_entropy: ReferenceStep | None
@@ -52,7 +50,7 @@ class TritonBackend(Backend[Projection, GpuStep]):
         self._q_dtype = self.cache_dtype
         self._plain = ReferenceBackend(device, dtype)
         self._scratch: dict[int, Tensor] = {}
-        self._inputs: dict[str, Tensor] = {}
+        self._graph_inputs: dict[tuple[int, ModelConfig], tuple[Parcel, GpuStep]] = {}
 
     def accept(self, config: ModelConfig) -> None:
         group = config.heads // config.kv_heads
@@ -81,53 +79,56 @@ class TritonBackend(Backend[Projection, GpuStep]):
 
     def prepare(self, plan: Plan, config: ModelConfig) -> GpuStep:
         works = list_work(plan, config.heads // config.kv_heads, self.page_size, MOST_PARTS)
-        return self._step(plan, config, len(plan.tokens), works, lambda _, values, __: upload(values, self.device))
+        return self._step(plan, config, works)
 
     def prepare_in_place(self, plan: Plan, config: ModelConfig, rows: int) -> GpuStep | None:
         work, *more = list_work(plan, config.heads // config.kv_heads, self.page_size, MOST_PARTS)
         if more or plan.tables.size > MOST_TABLE:
             return None
-        first_part = _padded(work.first_part, rows + 1, work.first_part[-1])
-        return self._step(plan, config, rows, [replace(work, end=rows, first_part=first_part)], self._refill)
+        work = replace(work, end=rows, first_part=_padded(work.first_part, rows + 1, work.first_part[-1]))
+        arrays = self._arrays(plan, config, rows, [work])
+        if (rows, config) not in self._graph_inputs:
+            parcel = Parcel([*arrays[:-1], np.zeros(MOST_TABLE + MOST_PARTS * TILE_FIELDS, np.int32)], self.device)
+            self._graph_inputs[rows, config] = parcel, self._view(parcel, config, [(0, rows, MOST_PARTS, MOST_PARTS)])
+        parcel, step = self._graph_inputs[rows, config]
+        parcel.refill(arrays)
+        return step
 
-    def _step(self, plan: Plan, config: ModelConfig, rows: int, works: list[Work], place: Place) -> GpuStep:
-        def by_row(name: str, values: np.ndarray, padding: int = 0) -> Tensor:
-            return place(f"{name} of {rows}", _padded(values, rows, padding), 0)
+    def _step(self, plan: Plan, config: ModelConfig, works: list[Work]) -> GpuStep:
+        parcel = Parcel(self._arrays(plan, config, len(plan.tokens), works), self.device)
+        step = self._view(parcel, config, [(work.begin, work.end, len(work.narrow), len(work.wide)) for work in works])
+        if plan.attention_top:
+            return replace(step, attention_top=plan.attention_top, for_entropy=self._plain.prepare(plan, config))
+        return step
 
-        def tiles(work: Work) -> Tiles:
-            narrow, wide = (place(name, getattr(work, name), MOST_PARTS * TILE_FIELDS) for name in ("narrow", "wide"))
-            counts = place("counts", np.array([len(work.narrow), len(work.wide)], np.int32), 0)
-            first_part = place(f"parts of {rows}", work.first_part, 0)
-            return Tiles(slice(work.begin, work.end), narrow, wide, counts, first_part)
-
-        pages = plan.tables[plan.sequences, plan.positions // self.page_size]
+    def _arrays(self, plan: Plan, config: ModelConfig, rows: int, works: list[Work]) -> list[np.ndarray]:
+        """All that a step reads, padded to `rows`, in the order of `_view`."""
+        page, place = np.divmod(plan.positions, self.page_size)
+        slots = plan.tables[plan.sequences, page] * self.page_size + place
+        tau = np.ones((len(plan.tau), rows, config.heads), np.float32)
+        tau[:, : len(plan.tokens)] = plan.tau
         cos, sin = rotation(plan.positions, config.rope)
+        arrays = [_padded(values, rows, 0) for values in (plan.tokens, cos.numpy(), sin.numpy(), plan.positions)]
+        arrays += [tau, _padded(slots, rows, -1)]
+        lists, end = [plan.tables], plan.tables.size
+        for work in works:
+            bounds = np.array([end, end + work.narrow.size, end + work.narrow.size + work.wide.size], np.int32)
+            arrays += [bounds, work.first_part]
+            lists += [work.narrow, work.wide]
+            end = bounds[-1]
+        return [*arrays, np.concatenate(lists, axis=None)]
+
+    def _view(self, parcel: Parcel, config: ModelConfig, spans: list[tuple[int, int, int, int]]) -> GpuStep:
+        """A span is a `Work`'s first row, the end of its rows, and the most narrow and wide tiles that it has."""
+        tokens, cos, sin, positions, tau, slots, *of_works, lists = parcel.tensors
+        tiles = [
+            Tiles(slice(begin, end), (narrow, wide), bounds, first_part)
+            for (begin, end, narrow, wide), bounds, first_part in zip(spans, of_works[::2], of_works[1::2], strict=True)
+        ]
         floats = MOST_PARTS * config.heads * (config.head_dim + 1)
         if floats not in self._scratch:
             self._scratch[floats] = torch.empty(floats, dtype=torch.float32, device=self.device)
-        return GpuStep(
-            tokens=by_row("tokens", plan.tokens),
-            tau=place(f"tau of {rows}", _padded(plan.tau.swapaxes(0, 1), rows, 1).swapaxes(0, 1), 0),
-            cos=by_row("cos", cos.numpy()),
-            sin=by_row("sin", sin.numpy()),
-            attention_top=plan.attention_top,
-            positions=by_row("positions", plan.positions),
-            slots=by_row("slots", pages * self.page_size + plan.positions % self.page_size, padding=-1),
-            tables=place("tables", plan.tables.reshape(-1), MOST_TABLE),
-            tiles=[tiles(work) for work in works],
-            scratch=self._scratch[floats],
-            for_entropy=self._plain.prepare(plan, config) if plan.attention_top else None,
-        )
-
-    def _refill(self, name: str, values: np.ndarray | Tensor, most: int) -> Tensor:
-        """Writes to the start of a buffer that lives as long as the graphs do, and returns all of it."""
-        if name not in self._inputs:
-            shape = (-1, *values.shape[1:]) if most else values.shape
-            size, dtype = most or int(np.prod(values.shape)), torch.as_tensor(values).dtype
-            self._inputs[name] = torch.zeros(size, dtype=dtype, device=self.device).view(shape)
-        if len(values):
-            upload(values, self.device, into=self._inputs[name][: len(values)])
-        return self._inputs[name]
+        return GpuStep(tokens, tau, cos, sin, 0, positions, slots, lists, tiles, self._scratch[floats], None)
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._graph_pool.capture(compute)
@@ -148,8 +149,10 @@ class TritonBackend(Backend[Projection, GpuStep]):
         (weight, bias), x = matrix, x.to(self.dtype)
         if not len(x):
             return x.new_empty(0, len(weight), dtype=torch.float32)
-        if len(x) == 1:  # cuBLAS has another kernel, with other bits, for a single row.
-            y = self.linear(x.repeat(2, 1), matrix)[:1]
+        if len(x) < (least := _least_rows(*weight.shape)):
+            padded = x.new_empty(least, x.shape[1])
+            padded[: len(x)] = x
+            y = self.linear(padded, matrix)[: len(x)]
             return y if out is None else out.copy_(y)
         if self.dtype == torch.float32 or x.is_cpu:
             return self._plain.linear(x, matrix, out)
@@ -177,12 +180,20 @@ class TritonBackend(Backend[Projection, GpuStep]):
         for tiles in step.tiles:
             rows = tiles.rows
             attention.attend(
-                q[rows], tau[rows], step.positions[rows], step.tables, cache, tiles, step.scratch, out[rows]
+                q[rows], tau[rows], step.positions[rows], step.lists, cache, tiles, step.scratch, out[rows]
             )
         return out
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sampling.sample(logits, draws)
+
+
+def _least_rows(outputs: int, inputs: int) -> int:
+    """cuBLAS has another kernel, with other bits, for a single row.
+
+    For a deep matrix and few rows it would split K. Forbidden that, it falls back on a kernel that is 10 times slower.
+    """
+    return 128 if inputs > max(outputs, 2048) else 2
 
 
 def _padded(values: np.ndarray, rows: int, padding: int) -> np.ndarray:

@@ -50,7 +50,7 @@ class FlashBackend(TritonBackend):
         queries, keys = np.diff(last, prepend=-1), plan.positions[last] + 1
         query_starts, key_starts = (np.cumsum([0, *counts], dtype=np.int32) for counts in (queries, keys))
         return FlashStep(
-            **vars(self._step(plan, config, len(plan.tokens), [], lambda _, values, __: upload(values, self.device))),
+            **vars(self._step(plan, config, [])),
             query_starts=upload(query_starts, self.device),
             key_starts=upload(key_starts, self.device),
             block_table=upload(plan.tables[plan.sequences[last]], self.device),

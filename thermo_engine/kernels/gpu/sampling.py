@@ -8,7 +8,7 @@ from torch import Tensor
 
 from thermo_engine.kernels.gpu import FMA
 from thermo_engine.kernels.plan import Draws
-from thermo_engine.kernels.transfer import upload
+from thermo_engine.kernels.transfer import Parcel, upload
 
 MOST_BLOCK = 16384  # With 16 warps, the best of a search on an H100.
 
@@ -20,20 +20,47 @@ def load_block(SCORES, start, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def largest(SCORES, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """Infinity if any score is not finite."""
+def lane_peaks(SCORES, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """The largest score at each place in a block, or infinity if one there is not finite."""
     peaks = tl.full([BLOCK], float("-inf"), tl.float32)
     for start in range(0, VOCAB, BLOCK):
         x = load_block(SCORES, start, VOCAB, BLOCK)
         sound = (tl.abs(x) < float("inf")) | (start + tl.arange(0, BLOCK) >= VOCAB)
         peaks = tl.maximum(peaks, tl.where(sound, x, float("inf")))
-    return tl.max(peaks, 0)
+    return peaks
 
 
 @triton.jit
-def weigh(x, peak, scale, pivot, min_p):
+def split(x, at):
+    """How many are above `at`, the least of those, and the greatest of the others."""
+    above = x > at
+    least, greatest = tl.min(tl.where(above, x, float("inf")), 0), tl.max(tl.where(above, float("-inf"), x), 0)
+    return tl.sum(above.to(tl.int32), 0), least, greatest
+
+
+@triton.jit
+def kth_largest(SCORES, peaks, k, low, high, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Of the scores, or of `peaks` if those are None, by bisection of [low, high]. It tries `low` first."""
+    at = low
+    while low < high:
+        if SCORES is None:
+            count, above, below = split(peaks, at)
+        else:
+            count, above, below = k * 0, high, low
+            for start in range(0, VOCAB, BLOCK):
+                more, least, greatest = split(load_block(SCORES, start, VOCAB, BLOCK), at)
+                count, above, below = count + more, tl.minimum(above, least), tl.maximum(below, greatest)
+        low = tl.where(count >= k, above, tl.where(count == k - 1, below, low))
+        high = tl.where(count < k, below, tl.where(count == k, above, high))
+        at = low / 2 + high / 2
+        at = tl.where((low < at) & (at < high), at, low)
+    return low
+
+
+@triton.jit
+def weigh(x, peak, scale, floor, pivot, min_p):
     weights = tl.exp2((x - peak) * scale)
-    return tl.where((x > pivot) & (weights >= min_p), weights, 0.0)
+    return tl.where((x >= floor) & (x > pivot) & (weights >= min_p), weights, 0.0)
 
 
 @triton.jit
@@ -52,25 +79,27 @@ def locate(weights, fraction, SIZE: tl.constexpr):
 
 
 @triton.jit
-def choose(SCORES, INTEGERS, REALS, peak, pivot, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr):
+def choose(SCORES, INTEGERS, REALS, peak, floor, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr):
+    """Among the scores from `floor` up."""
     stream, position = tl.load(INTEGERS + 1), tl.load(INTEGERS + 2).to(tl.int32)
     scale, top_p, min_p = 1.4426950408889634 / tl.maximum(tl.load(REALS), 1e-30), tl.load(REALS + 1), tl.load(REALS + 2)
     zero = position * 0
     token, attempt, total, done = zero, zero, zero.to(tl.float32), zero != 0
+    pivot = tl.full([], float("-inf"), tl.float32)
     if min_p > 0:  # The nucleus is a share of the mass before min-p.
         for start in range(0, VOCAB, BLOCK):
-            total += tl.sum(weigh(load_block(SCORES, start, VOCAB, BLOCK), peak, scale, pivot, 0.0), 0)
+            total += tl.sum(weigh(load_block(SCORES, start, VOCAB, BLOCK), peak, scale, floor, pivot, 0.0), 0)
     while not done:
         masses = tl.zeros([BLOCKS], tl.float32)  # For each block, of the tokens above the pivot.
         for start in range(0, VOCAB, BLOCK):
-            mass = tl.sum(weigh(load_block(SCORES, start, VOCAB, BLOCK), peak, scale, pivot, min_p), 0)
+            mass = tl.sum(weigh(load_block(SCORES, start, VOCAB, BLOCK), peak, scale, floor, pivot, min_p), 0)
             masses = tl.where(tl.arange(0, BLOCKS) == start // BLOCK, mass, masses)
         total = tl.maximum(total, tl.sum(masses, 0))
         done = (attempt > 0) & (tl.sum(masses, 0) < top_p * total)
         if not done:
             word, _, _, _ = tl.philox(stream, position, attempt, zero, zero)
             block, fraction = locate(masses, ((word >> 9).to(tl.float32) + 0.5) / 8388608, BLOCKS)
-            weights = weigh(load_block(SCORES, block * BLOCK, VOCAB, BLOCK), peak, scale, pivot, min_p)
+            weights = weigh(load_block(SCORES, block * BLOCK, VOCAB, BLOCK), peak, scale, floor, pivot, min_p)
             place, _fraction = locate(weights, fraction, BLOCK)
             token = tl.minimum(block * BLOCK + place, VOCAB - 1)
             pivot, attempt = tl.load(SCORES + token), attempt + 1
@@ -80,14 +109,15 @@ def choose(SCORES, INTEGERS, REALS, peak, pivot, VOCAB: tl.constexpr, BLOCK: tl.
 
 @triton.jit(do_not_specialize=["penalised", "measure"])
 def sample_rows(
-    LOGITS, SCORES, PIVOTS, INTEGERS, REALS, OUT, penalised, measure,
+    LOGITS, SCORES, INTEGERS, REALS, OUT, penalised, measure,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
     draw = tl.program_id(0).to(tl.int64)
     integers, reals = INTEGERS + draw * 7, REALS + draw * 4
     logits = LOGITS + tl.load(integers) * VOCAB
     scores = SCORES + tl.where(penalised != 0, draw, tl.load(integers)) * VOCAB
-    peak, token = largest(scores, VOCAB, BLOCK), tl.load(integers + 4).to(tl.int32)
+    peaks = lane_peaks(scores, VOCAB, BLOCK)
+    peak, token = tl.max(peaks, 0), tl.load(integers + 4).to(tl.int32)
     if peak == float("inf"):
         token = token * 0 - 1
     elif (token < 0) & (tl.load(reals) == 0):
@@ -96,11 +126,15 @@ def sample_rows(
             found = load_block(scores, start, VOCAB, BLOCK) == peak
             token = tl.minimum(token, tl.min(tl.where(found, start + tl.arange(0, BLOCK), VOCAB), 0))
     elif token < 0:
-        token = choose(scores, integers, reals, peak, tl.load(PIVOTS + draw), VOCAB, BLOCK, BLOCKS)
+        floor, k = tl.full([], float("-inf"), tl.float32), tl.minimum(tl.load(integers + 3), VOCAB).to(tl.int32)
+        if (k > 0) & (k < VOCAB):  # The best few seldom share a lane, so one pass mostly confirms what the lanes say.
+            floor = kth_largest(None, peaks, k, floor, peak, VOCAB, BLOCK)
+            floor = kth_largest(scores, peaks, k, floor, peak, VOCAB, BLOCK)
+        token = choose(scores, integers, reals, peak, floor, VOCAB, BLOCK, BLOCKS)
 
     logprob, entropy = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
     if (measure != 0) & (token >= 0):
-        own_peak, total, moment = largest(logits, VOCAB, BLOCK), logprob, logprob
+        own_peak, total, moment = tl.max(lane_peaks(logits, VOCAB, BLOCK), 0), logprob, logprob
         for start in range(0, VOCAB, BLOCK):
             below = tl.maximum(load_block(logits, start, VOCAB, BLOCK) - own_peak, -1e4)
             total += tl.sum(tl.exp(below), 0)
@@ -115,21 +149,12 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
     vocab, out = logits.shape[1], logits.new_empty(len(draws.integers), 3)
     if not len(out):
         return out
-    integers, reals = upload(draws.integers, logits.device), upload(draws.reals, logits.device)
+    integers, reals = Parcel([draws.integers, draws.reals], logits.device).tensors
     penalised = len(draws.seen) > 0
     scores = _penalised(logits[integers[:, 0]], reals[:, 3], draws) if penalised else logits
-
-    pivots = logits.new_full((len(out),), -torch.inf)  # Only scores above its pivot can be drawn.
-    top_k = draws.integers[:, 3]
-    if len(cut := np.flatnonzero((top_k > 0) & (top_k < vocab))):
-        rows = cut if penalised else draws.integers[cut, 0]
-        which, row, k = upload(np.stack([cut, rows, top_k[cut]]), logits.device)
-        kth = scores.topk(int(top_k[cut].max())).values[row, k - 1]
-        pivots[which] = kth.nextafter(pivots[:1])
-
     block = min(MOST_BLOCK, triton.next_power_of_2(vocab))
     sample_rows[(len(out),)](
-        logits, scores, pivots, integers, reals, out, int(penalised), int(draws.measure),
+        logits, scores, integers, reals, out, int(penalised), int(draws.measure),
         VOCAB=vocab, BLOCK=block, BLOCKS=triton.next_power_of_2(triton.cdiv(vocab, block)), num_warps=16, **FMA,
     )  # fmt: skip
     return out
