@@ -150,7 +150,7 @@ def test_bad_flags_are_refused(cluster, command, problems, flags, message):
 
 def test_each_worker_gets_a_gpu_or_an_even_share_of_the_cores():
     def place(nodes, workers, device="auto", threads=None):
-        return place_workers(nodes, workers, Recipe("m", "m", None, False, device, "auto", "auto", None, threads))
+        return place_workers(nodes, workers, Recipe(name="m", model="m", device=device, threads=threads))
 
     gpus, cpus = [{"CPU": 4}, {"CPU": 16, "GPU": 2}, {"CPU": 16, "GPU": 2}], [{}, {"CPU": 8}, {"CPU": 8}]
     assert place(gpus, 4).gpu

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from thermo_engine import Engine, InputError
-from thermo_engine.api.options import Options, parse_size
+from thermo_engine.api.checks import parse_size
+from thermo_engine.api.options import Options
 from thermo_engine.api.sweeps import parse_taus
 
 

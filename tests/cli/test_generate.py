@@ -107,6 +107,7 @@ def test_random_weights_need_no_network_and_the_prompt_may_be_piped():
     flags = ["-m", "smollm2-135m", "--random-weights", "--max-tokens", "2", "--ignore-eos", "--json", "-"]
     out = subprocess.check_output([*COMMAND, *flags], input=b"2 + 2?\n", env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert (json.loads(out)["prompt"], json.loads(out)["usage"]["generated_tokens"]) == ("2 + 2?", 22)
+    assert json.loads(out)["settings"]["random_weights"] is True
 
 
 def test_a_terminal_shows_progress_and_ctrl_c_prints_what_there_is(tiny):

@@ -119,7 +119,7 @@ def test_a_real_shape_decodes_alike_with_and_without_graphs_and_gives_its_memory
     options = {"n": 10, "max_tokens": 48, "ignore_eos": True, "seed": 0, "logprobs": True, "vote": "none"}
     free = torch.cuda.mem_get_info()[0]
     with Engine("qwen3-0.6b", random_weights=True) as engine:
-        assert engine._pool.capacity * engine._page_bytes > free / 2
+        assert engine._capacity.pages * engine._capacity.page_bytes > free / 2
         engine.generate(PROMPT * 55, **options)  # So that both runs find the prompt cached.
         replayed = engine.generate(PROMPT * 55, **options).traces
         engine._loop.runner.graphs.replays.clear()

@@ -7,7 +7,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from thermo_engine import Engine
+from thermo_engine.api.host import Host
 from thermo_engine.server import hosting
 from thermo_engine.server.app import make_app
 from thermo_engine.server.policy import Policy
@@ -61,7 +61,7 @@ def serving(engine, **policy):
 
 @pytest.fixture(scope="package")
 def engine(tiny):
-    with Engine(tiny("qwen3"), device="cpu", kv_cache="1GiB", threads=1) as engine:
+    with Host(tiny("qwen3"), device="cpu", kv_cache="1GiB", threads=1) as engine:
         yield engine
 
 

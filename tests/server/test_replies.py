@@ -14,7 +14,7 @@ from tests.oracle import logits, scaled_queries
 from tests.scripted import script_replies
 from tests.server.conftest import serving
 from tests.tiny import load_reference
-from thermo_engine import Engine
+from thermo_engine.api.host import Host
 from thermo_engine.server import pacing, relay
 from thermo_engine.server.thinking import ThinkingSplitter
 
@@ -120,7 +120,7 @@ def test_chat_logprobs_match_transformers_and_spell_the_reply(served, reference,
 )
 def test_thinking_comes_apart_from_the_answer(tiny, monkeypatch, family, text, thinking, answer):
     script_replies(monkeypatch, lambda _: text)
-    with Engine(tiny(family), device="cpu", threads=1) as engine, serving(engine) as served:
+    with Host(tiny(family), device="cpu", threads=1) as engine, serving(engine) as served:
         message = served.chat().choices[0].message
         chunks = [ChatCompletionChunk.model_validate(chunk.to_dict()) for chunk in served.chat(stream=True)]
     assert (message.reasoning, message.reasoning_content, message.content) == (thinking, thinking, answer)

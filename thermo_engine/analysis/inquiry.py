@@ -4,7 +4,9 @@ import os
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
-from thermo_engine.api.options import MOST_ATTENTION_TOP, Options, one_of, whole_number
+from thermo_engine.api.checks import one_of, whole_number
+from thermo_engine.api.options import MOST_ATTENTION_TOP, Options
+from thermo_engine.api.setup import Setup
 from thermo_engine.errors import InputError
 
 Kind = Literal["entropy", "quality", "cts", "fork"]
@@ -19,7 +21,7 @@ _ONLY_FOR = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inquiry:
+class Inquiry(Setup):
     kind: Kind
     source: str | os.PathLike[str] | None = None
     prompt: str | None = None
@@ -28,13 +30,6 @@ class Inquiry:
     n: int = 1
 
     model: str | os.PathLike[str] | None = None
-    revision: str | None = None
-    device: str = "auto"
-    backend: str = "auto"
-    dtype: str = "auto"
-    kv_cache: str | int | None = None
-    threads: int | None = None
-    random_weights: bool = False
 
     tau: Any = None
     tau_from: str | int = "prompt"
@@ -53,6 +48,7 @@ class Inquiry:
     at: int | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         one_of(self.kind, "the analysis", get_args(Kind))
         if (self.source is None) == (self.prompt is None):
             raise InputError("give one of SOURCE (a run, a benchmark or a file) and --prompt TEXT")
@@ -75,10 +71,6 @@ class Inquiry:
     def shaping(self) -> dict[str, Any]:
         """The options of `generate` that shape a trace, besides its variant."""
         return {n: getattr(self, n) for n in ("tau_from", "top_p", "max_tokens", "seed", "raw", "system", "think")}
-
-    @property
-    def machine(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("device", "backend", "dtype", "kv_cache", "threads")}
 
     def changed(self, *names: str) -> list[str]:
         """The flags, of those named, that were given."""

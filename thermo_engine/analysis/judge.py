@@ -13,7 +13,10 @@ from typing import Any, Generic, TypeVar
 from urllib.parse import urlsplit
 
 from thermo_engine.analysis.study import Study
+from thermo_engine.api.job import make_jobs
+from thermo_engine.api.options import Options
 from thermo_engine.api.results import Result
+from thermo_engine.checkpoint import open_checkpoint
 from thermo_engine.errors import InputError, ThermoError
 from thermo_engine.extras import needs_extra
 from thermo_engine.tags import THINK_CLOSE, THINK_OPEN
@@ -43,8 +46,6 @@ class Judge:
         self.model, url = study.inquiry.judge or "", study.inquiry.judge_url
         self.name, self._client, self._last_failure = self.model, None, ""
         if url is None:
-            from thermo_engine.checkpoint import open_checkpoint
-
             try:
                 self._checkpoint = open_checkpoint(self.model)
             except InputError as error:
@@ -126,10 +127,6 @@ class Judge:
         return None
 
     def _from_engine(self, questions: list[str]) -> Replies:
-        from thermo_engine.api.engine import Engine
-        from thermo_engine.api.job import make_jobs
-        from thermo_engine.api.options import Options
-
         self._study.release_engine()  # On a GPU, its cache has taken the memory.
         think = False if self._checkpoint.thinking == "optional" else None
         most = None if self._checkpoint.thinking == "always" else LOCAL_TOKENS
@@ -140,7 +137,7 @@ class Judge:
             except InputError as error:
                 self._last_failure = str(error)
                 yield question, None
-        with Engine(self._checkpoint, **self._study.inquiry.machine) as engine, engine._run(jobs) as stream:
+        with self._study.inquiry.open_engine(self._checkpoint) as engine, engine.run(jobs) as stream:
             for event in stream:
                 if isinstance(event, Result):
                     opening = THINK_OPEN if self._checkpoint.thinking == "always" else ""

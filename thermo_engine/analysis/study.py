@@ -23,7 +23,7 @@ from thermo_engine.tables import read_prompts
 from thermo_engine.voting import Task
 
 if TYPE_CHECKING:
-    from thermo_engine.api.engine import Engine
+    from thermo_engine.api.host import Host
 
 DEFAULT_LIMIT = 20  # Of a run's or a benchmark's problems.
 _COMPARED_CHARACTERS = 200  # Of a trace's text, with what its token ids spell.
@@ -55,7 +55,7 @@ class Study:
         self._manifest = self._run.manifest() if self._run else None
         self._file = None if self._run else path
         self._recorded = bool(self._run or (self._file and specimens.holds_traces(self._file)))
-        self._engine: Engine | None = None
+        self._engine: Host | None = None
         self._used: dict[str, Any] = {}  # The model and back end, if one was opened.
         self._studied: dict[str, Any] = {}
 
@@ -85,7 +85,7 @@ class Study:
     def checkpoint(self) -> Checkpoint:
         inquiry, manifest = self.inquiry, self._manifest
         if inquiry.model is not None:
-            return open_checkpoint(inquiry.model, revision=inquiry.revision, random_weights=inquiry.random_weights)
+            return inquiry.open_checkpoint(inquiry.model)
         if manifest is None:
             raise InputError(f"analyze {inquiry.kind} needs a model for this source; give -m MODEL")
         revision = manifest.revision
@@ -96,16 +96,13 @@ class Study:
         return open_checkpoint(manifest.model, revision=revision, random_weights=manifest.random_weights)
 
     @property
-    def engine(self) -> "Engine":
+    def engine(self) -> "Host":
         if self._engine is None:
-            checkpoint = self.checkpoint
-            from thermo_engine.api.engine import Engine
-
-            machine = self.inquiry.machine
-            if self._manifest and self._manifest.dtype and machine["dtype"] == "auto":
-                machine["dtype"] = self._manifest.dtype
-            self._engine = Engine(checkpoint, **machine)
-            self._used = self._engine._settings
+            dtype = self.inquiry.dtype
+            if self._manifest and self._manifest.dtype and dtype == "auto":
+                dtype = self._manifest.dtype
+            self._engine = self.inquiry.open_engine(self.checkpoint, dtype=dtype)
+            self._used = self._engine.settings
         return self._engine
 
     @property
@@ -197,7 +194,7 @@ class Study:
         found: dict[tuple[Any, ...], Specimen] = {}
         done, total = 0, sum(job.options.traces for job in jobs)
         self.watch("Generating", 0, total)
-        with self.engine._run(jobs) as stream:
+        with self.engine.run(jobs) as stream:
             for event in stream:
                 if isinstance(event, Result):  # Sweeps may have a variant in common.
                     found |= {(*s.label().values(), str(s.tau_map)): s for s in specimens.from_result(event.to_dict())}

@@ -8,22 +8,23 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from thermo_engine.api.capacity import Capacity
+from thermo_engine.api.checks import whole_number
 from thermo_engine.api.job import Job, Prompt, checked_token_ids, make_jobs, tau_maps
-from thermo_engine.api.options import ATTENTION_TOP, MOST_ATTENTION_TOP, Options, parse_dtype, parse_size, whole_number
+from thermo_engine.api.options import ATTENTION_TOP, MOST_ATTENTION_TOP, Options
 from thermo_engine.api.progress import Progress
 from thermo_engine.api.results import Result
+from thermo_engine.api.setup import Setup
 from thermo_engine.api.stream import Stream
 from thermo_engine.api.sweeps import parse_taus
 from thermo_engine.checkpoint import Checkpoint, open_checkpoint
 from thermo_engine.engine.decoder import Decoder
-from thermo_engine.engine.loop import Inbox, Load, Loop
+from thermo_engine.engine.loop import Inbox, Loop
 from thermo_engine.engine.request import LiveTrace, Request, Sampling
 from thermo_engine.engine.runner import Runner, memory_advice
 from thermo_engine.errors import InputError
 from thermo_engine.kernels.choice import choose_backend
 from thermo_engine.voting import Equivalence
-
-_MOST_THREADS = 1024
 
 
 class Engine:
@@ -45,24 +46,24 @@ class Engine:
         threads: int | None = None,
         random_weights: bool = False,
     ) -> None:
-        dtype = parse_dtype(dtype)
-        cache_bytes = None if kv_cache is None else parse_size(kv_cache, "--kv-cache")
-        threads = None if threads is None else whole_number(threads, "--threads", 1, _MOST_THREADS)
-        choice = choose_backend(backend, str(device), threads)
+        setup = Setup(device=str(device), backend=backend, dtype=str(dtype), kv_cache=kv_cache, threads=threads)
+        choice = choose_backend(backend, setup.device, setup.threads)
         if not isinstance(model, Checkpoint):
             model = open_checkpoint(model, revision=revision, random_weights=random_weights)
-        if dtype == "auto":  # Weights are never rounded unasked.
+        if (dtype := setup.dtype) == "auto":  # Weights are never rounded unasked.
             dtype = "bfloat16" if model.weights.dtype == torch.bfloat16 else "float32"
         with memory_advice(), torch.inference_mode(False):  # The loop's thread writes to what is made here.
             kernels = choice.open(getattr(torch, dtype), model.config)
-            runner = Runner(Decoder(model.config, model.weights, kernels), cache_bytes)
+            runner = Runner(Decoder(model.config, model.weights, kernels), setup.cache_bytes)
 
         self._checkpoint = model
-        self._settings = {"model": model.name, "revision": model.revision, "random_weights": random_weights}
+        self._settings = {"model": model.name, "revision": model.revision, "random_weights": model.random_weights}
         self._settings |= {"device": str(runner.backend.device), "backend": runner.backend.name, "dtype": dtype}
-        self._page_bytes = runner.page_bytes
         self._pool = runner.pool
         self._loop = Loop(runner)
+        self._capacity = Capacity(
+            runner.pool.capacity, runner.pool.page_size, runner.page_bytes, self._loop.most_traces
+        )
         self._equivalences: dict[str, Equivalence] = {}
         self._close = weakref.finalize(self, _release, self._loop, self._equivalences)
 
@@ -137,30 +138,8 @@ class Engine:
         return "Engine({model!r}, device={device!r}, backend={backend!r}, dtype={dtype!r})".format(**self._settings)
 
     def _run(self, jobs: list[Job]) -> Stream:
-        """Internal: the way in for this package's own commands, whose jobs may each have their own options."""
         self._check_fits(max((len(job.tokens) for job in jobs), default=0))
         return Stream(self._loop, jobs, self._begin, self._settings)
-
-    def _score(
-        self, token_ids: Sequence[int], tau: Any = 1.0, start: int = 0, top: int = 0
-    ) -> list[tuple[float, list[tuple[int, float]]]]:
-        """Internal: for each token after the first, its log-probability, and the `top` likeliest in its place."""
-        tokens = self._readable(token_ids)
-        scores: list[Any] = [None] * (len(tokens) - 1)
-
-        def keep(first: int, rows: torch.Tensor, _: None) -> None:
-            following = tokens[first + 1 : first + 1 + len(rows)]
-            logprobs = rows[: len(following)].log_softmax(-1)
-            own, best = logprobs[list(range(len(following))), following], logprobs.topk(top)
-            tops = map(list, map(zip, best.indices.tolist(), best.values.tolist()))
-            scores[first : first + len(following)] = zip(own.tolist(), tops, strict=True)
-
-        if scores:
-            self._read(tokens[:-1], tau, start, keep)
-        return scores
-
-    def _load(self) -> Load:
-        return self._loop.load()
 
     def _readable(self, token_ids: Sequence[int]) -> list[int]:
         tokens = checked_token_ids(token_ids, self._checkpoint.config)
@@ -194,15 +173,13 @@ class Engine:
     def _begin(self, job: Job) -> Progress:
         task = job.options.task
         equivalence = self._equivalences.get(task) or self._equivalences.setdefault(task, Equivalence(task))
-        return Progress(job, self._checkpoint, self._pool.capacity * self._pool.page_size, equivalence)
+        return Progress(job, self._checkpoint, self._capacity.tokens, equivalence)
 
     def _check_fits(self, tokens: int) -> None:
-        pool = self._pool
-        if pool.pages_for(tokens) > pool.capacity:
-            needed = -(-pool.pages_for(tokens) * self._page_bytes // 2**20)
+        if tokens > self._capacity.tokens:
             raise InputError(
-                f"a prompt has {tokens:,} tokens, and the KV cache holds {pool.capacity * pool.page_size:,}; "
-                f"it needs --kv-cache {needed}MiB, and more for the reply"
+                f"a prompt has {tokens:,} tokens, and the KV cache holds {self._capacity.tokens:,}; "
+                f"it needs --kv-cache {self._capacity.size_for(tokens)}, and more for the reply"
             )
 
 

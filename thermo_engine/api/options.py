@@ -1,14 +1,14 @@
 """The keyword arguments of `generate`, checked once. Each mirrors the flag of the same name."""
 
-import math
 import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, Literal, Self, get_args
 
+from thermo_engine.api.checks import brief, one_of, real_number, whole_number
 from thermo_engine.api.sweeps import Values, parse_taus, parse_temperatures
 from thermo_engine.errors import InputError
 from thermo_engine.voting import EarlyStop, Task, VoteRule
@@ -16,7 +16,6 @@ from thermo_engine.voting import EarlyStop, Task, VoteRule
 MOST_TRACES = 100_000  # For one prompt.
 MOST_TOP_LOGPROBS = 20
 ATTENTION_TOP, MOST_ATTENTION_TOP = 32, 4096  # The paper gives no K.
-_MOST_INT = 2**31 - 1
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -61,10 +60,10 @@ class Options:
             "temperatures": parse_temperatures(self.temperature),
             "tau_from": _tau_from(self.tau_from),
             "n": whole_number(self.n, "-n", 1, MOST_TRACES),
-            "top_p": _number(self.top_p, "--top-p", 0, 1, open_below=True),
+            "top_p": real_number(self.top_p, "--top-p", 0, 1, open_below=True),
             "top_k": max(whole_number(self.top_k or 0, "--top-k", -1), 0),
-            "min_p": _number(self.min_p, "--min-p", 0, 1),
-            "repetition_penalty": _number(self.repetition_penalty, "--repetition-penalty", 0.001, 1000),
+            "min_p": real_number(self.min_p, "--min-p", 0, 1),
+            "repetition_penalty": real_number(self.repetition_penalty, "--repetition-penalty", 0.001, 1000),
             "max_tokens": None if self.max_tokens is None else whole_number(self.max_tokens, "--max-tokens", 1),
             "stop": _stops(self.stop),
             "seed": secrets.randbits(31) if self.seed is None else whole_number(self.seed, "--seed", 0, 2**64 - 1),
@@ -112,50 +111,17 @@ class Options:
             raise InputError("--system, --think and --no-think work through the chat template; leave out --raw")
 
 
-def whole_number(value: object, flag: str, least: int, most: int = _MOST_INT) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        raise InputError(f"{flag} must be a whole number from {least} to {most:,}, not {value!r}")
-    return int(value)
-
-
-def one_of(value: Any, flag: str, choices: Sequence[object]) -> Any:
-    if value not in choices:
-        raise InputError(f"{flag} must be {', '.join(map(str, choices[:-1]))} or {choices[-1]}, not {value!r}")
-    return value
-
-
-def parse_dtype(dtype: object) -> str:
-    """A name, or a torch dtype."""
-    return str(one_of(str(dtype).removeprefix("torch."), "--dtype", ("auto", "float32", "bfloat16")))
-
-
-def parse_size(size: str | int, flag: str) -> int:
-    """Bytes. GB and its kin are powers of 1,000; GiB and a bare G are powers of 1,024."""
-    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?b?)|b?)\s*", str(size).lower())
-    if not match:
-        raise InputError(f"{flag} must be a size such as 2GiB or 512MB, not {size!r}")
-    power = " kmgt".index(match[2] or " ")
-    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
-
-
-def _number(value: object, flag: str, least: float, most: float, *, open_below: bool = False) -> float:
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    if not least <= number <= most or (open_below and number == least):
-        span = f"above {least:g} and at most {most:g}" if open_below else f"from {least:g} to {most:g}"
-        raise InputError(f"{flag} must be a number {span}, not {value!r}")
-    return number
-
-
 def _tau_from(value: str | int) -> str | int:
-    if value in ("decode", "prompt"):
+    if isinstance(value, str) and value in ("decode", "prompt"):
         return value
-    if isinstance(value, bool) or not re.fullmatch(r"[0-9]{1,9}", str(value)):
-        raise InputError(f"--tau-from must be decode, prompt or a number of generated tokens, not {value!r}")
+    is_count = isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) < 10**9
+    if not is_count and not (isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}", value)):
+        raise InputError(f"--tau-from must be decode, prompt or a number of generated tokens, not {brief(value)}")
     return int(value)
 
 
 def _stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:
     stops = [stop] if isinstance(stop, str) else stop or []
     if not isinstance(stops, list | tuple) or not all(isinstance(text, str) and text for text in stops):
-        raise InputError(f"--stop must be text that is not empty, or a list of such texts, not {stop!r}")
+        raise InputError(f"--stop must be text that is not empty, or a list of such texts, not {brief(stop)}")
     return tuple(stops)

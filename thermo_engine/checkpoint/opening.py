@@ -21,6 +21,7 @@ from thermo_engine.errors import InputError
 class Checkpoint:
     name: str  # The Hub id or the folder.
     revision: str | None  # The commit, when the files came from the Hub.
+    random_weights: bool
     config: ModelConfig
     tokenizer: Tokenizer
     stop_ids: frozenset[int]
@@ -64,6 +65,7 @@ def open_checkpoint(
     return Checkpoint(
         name=source.name,
         revision=source.revision,
+        random_weights=bool(random_weights),
         config=config,
         tokenizer=tokenizer,
         stop_ids=frozenset(i for i in (*stop_ids, tokenizer.eos_id) if type(i) is int and 0 <= i < config.vocab),

@@ -1,6 +1,5 @@
 """`thermo-engine analyze`: its flags, its progress, and an analysis as the terminal shows it."""
 
-from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
 ANALYSIS = "Analysis"
 
 
+@flags.with_setup
 def analyze(
     context: typer.Context,
     kind: Annotated[Literal["entropy", "quality", "cts", "fork"], typer.Argument(help="Which analysis.")],
@@ -53,13 +53,6 @@ def analyze(
     model: Annotated[
         str | None, flag(MODEL, "A Hub id, an alias or a folder.", "--model", "-m", show_default="the run's")
     ] = None,
-    revision: flags.RevisionFlag = None,
-    device: flags.DeviceFlag = "auto",
-    backend: flags.BackendFlag = "auto",
-    dtype: flags.DtypeFlag = "auto",
-    kv_cache: flags.KvCacheFlag = None,
-    threads: flags.ThreadsFlag = None,
-    random_weights: flags.RandomWeightsFlag = False,
     tau: Annotated[str | None, flag(SWEEP, "A number, list or range.", show_default="the analysis's own")] = None,
     tau_from: flags.TauFromFlag = "prompt",
     n: flags.SamplesFlag = 1,
@@ -75,7 +68,7 @@ def analyze(
     from thermo_engine.analysis.analyze import run_analysis
     from thermo_engine.analysis.inquiry import Inquiry
 
-    inquiry = Inquiry(**{field.name: context.params[field.name] for field in fields(Inquiry)})
+    inquiry = flags.given(Inquiry, context)
     stages: dict[str, TaskID] = {}
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as progress:

@@ -1,12 +1,12 @@
 """`thermo-engine eval`: its flags, and the dry run."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from thermo_engine.cli import flags
-from thermo_engine.cli.flags import PROMPT, SAMPLING, SWEEP, flag
+from thermo_engine.cli.flags import PROMPT, SWEEP, flag
 from thermo_engine.cli.terminal import print_json, stdout, warn
 from thermo_engine.evaluation.experiment import Experiment
 from thermo_engine.evaluation.problems import GradedTask
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 PROBLEMS = "Problems"
 
 
+@flags.with_setup
 def evaluate(
     context: typer.Context,
     benchmark: Annotated[
@@ -34,13 +35,6 @@ def evaluate(
     task: Annotated[GradedTask | None, flag(PROBLEMS, "How your own file is graded.", show_default="math")] = None,
     allow_code_execution: flags.AllowCodeFlag = False,
     model: flags.ModelFlag = flags.DEFAULT_MODEL,
-    revision: flags.RevisionFlag = None,
-    device: flags.DeviceFlag = "auto",
-    backend: flags.BackendFlag = "auto",
-    dtype: flags.DtypeFlag = "auto",
-    kv_cache: flags.KvCacheFlag = None,
-    threads: flags.ThreadsFlag = None,
-    random_weights: flags.RandomWeightsFlag = False,
     workers: flags.WorkersFlag = None,
     ray_address: flags.RayAddressFlag = None,
     methods: Annotated[
@@ -69,7 +63,7 @@ def evaluate(
     min_p: flags.MinPFlag = Experiment.min_p,
     repetition_penalty: flags.RepetitionPenaltyFlag = Experiment.repetition_penalty,
     max_tokens: flags.MaxTokensFlag = None,
-    stop: Annotated[list[str] | None, flag(SAMPLING, "End a trace before this text. May be repeated.")] = None,
+    stop: flags.StopFlag = None,
     instruction: Annotated[
         str | None, flag(PROMPT, "Text to follow each problem.", show_default="the benchmark's; none for a file")
     ] = None,
@@ -87,7 +81,7 @@ def evaluate(
     from thermo_engine.evaluation.report import Report
     from thermo_engine.evaluation.running import run_experiment
 
-    experiment = Experiment(**{field.name: context.params[field.name] for field in fields(Experiment)})
+    experiment = flags.given(Experiment, context)
     if dry_run:
         _print_forecast(forecast(make_plan(experiment)), as_json)
         return

@@ -1,13 +1,20 @@
 """The options that several commands share. Their defaults are those of `Engine`, `Options` and `VoteRule`."""
 
-from typing import Annotated, Any, Literal
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
+from thermo_engine.api.setup import Setup
 from thermo_engine.voting import EarlyStop, Task
 
 MODEL, SWEEP, SAMPLING, PROMPT, VOTING = "Model", "Sweep", "Sampling", "Prompt", "Voting"
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
+
+T = TypeVar("T")
 
 
 def flag(panel: str | None, help: str, *names: str, **more: Any) -> Any:
@@ -49,6 +56,7 @@ RepetitionPenaltyFlag = Annotated[float, flag(SAMPLING, "Above 1, discourages to
 MaxTokensFlag = Annotated[
     int | None, flag(SAMPLING, "The longest a trace may be.", show_default="1024, or 32768 when thinking")
 ]
+StopFlag = Annotated[list[str] | None, flag(SAMPLING, "End a trace before this text. May be repeated.")]
 
 RawFlag = Annotated[bool, flag(PROMPT, "Use no chat template.", "--raw")]
 SystemFlag = Annotated[str | None, flag(PROMPT, "A system message.")]
@@ -74,3 +82,34 @@ AllowCodeFlag = Annotated[
     bool, flag(None, "Let generated code run, under limits, to grade it.", "--allow-code-execution")
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
+
+_SETUP_FLAGS = {
+    "revision": RevisionFlag,
+    "device": DeviceFlag,
+    "backend": BackendFlag,
+    "dtype": DtypeFlag,
+    "kv_cache": KvCacheFlag,
+    "threads": ThreadsFlag,
+    "random_weights": RandomWeightsFlag,
+}
+
+
+def with_setup(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the flags of `Setup` after a command's `model`. The command reads them with `given`."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        command(**{name: value for name, value in arguments.items() if name not in _SETUP_FLAGS})
+
+    own = list(inspect.signature(command).parameters.values())
+    at = 1 + [parameter.name for parameter in own].index("model")
+    added = [
+        own[at - 1].replace(name=n, annotation=kind, default=getattr(Setup, n)) for n, kind in _SETUP_FLAGS.items()
+    ]
+    run.__signature__ = inspect.Signature([*own[:at], *added, *own[at:]])  # type: ignore[attr-defined]
+    return run
+
+
+def given(kind: type[T], context: typer.Context) -> T:
+    """A dataclass, filled from the flags that have its fields' names."""
+    return kind(**{field.name: context.params[field.name] for field in fields(kind) if field.init})  # type: ignore[arg-type]

@@ -1,12 +1,12 @@
 """`thermo-engine generate`: its flags, and the checks that come before a model is loaded."""
 
 import os
-from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from thermo_engine.api.setup import Setup
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import PROMPT, SAMPLING, flag
 from thermo_engine.errors import InputError
@@ -14,6 +14,7 @@ from thermo_engine.tables import read_prompts, read_text
 from thermo_engine.voting import VoteRule
 
 
+@flags.with_setup
 def generate(
     context: typer.Context,
     prompt: Annotated[str | None, typer.Argument(help="Sent as typed; - reads standard input.")] = None,
@@ -25,13 +26,6 @@ def generate(
     overwrite: Annotated[bool, flag(None, "Replace --output if it exists.", "--overwrite")] = False,
     as_json: flags.JsonFlag = False,
     model: flags.ModelFlag = flags.DEFAULT_MODEL,
-    revision: flags.RevisionFlag = None,
-    device: flags.DeviceFlag = "auto",
-    backend: flags.BackendFlag = "auto",
-    dtype: flags.DtypeFlag = "auto",
-    kv_cache: flags.KvCacheFlag = None,
-    threads: flags.ThreadsFlag = None,
-    random_weights: flags.RandomWeightsFlag = False,
     workers: flags.WorkersFlag = None,
     ray_address: flags.RayAddressFlag = None,
     tau: flags.TauFlag = "0.9:1.1:0.02",
@@ -45,7 +39,7 @@ def generate(
     min_p: flags.MinPFlag = 0.0,
     repetition_penalty: flags.RepetitionPenaltyFlag = 1.0,
     max_tokens: flags.MaxTokensFlag = None,
-    stop: Annotated[list[str] | None, flag(SAMPLING, "End a trace before this text. May be repeated.")] = None,
+    stop: flags.StopFlag = None,
     ignore_eos: Annotated[bool, flag(SAMPLING, "Go on past the model's end token.", "--ignore-eos")] = False,
     logprobs: Annotated[bool, flag(SAMPLING, "Add each token's log-probability to the JSON.", "--logprobs")] = False,
     top_logprobs: Annotated[int, flag(SAMPLING, "Add this many likeliest tokens at each step to the JSON.")] = 0,
@@ -69,22 +63,18 @@ def generate(
     # Whatever can be refused is refused before the slow imports, and before the weights are fetched.
     from thermo_engine.api.job import make_jobs
     from thermo_engine.api.options import Options
-    from thermo_engine.checkpoint import open_checkpoint
     from thermo_engine.cli.sweeping import run_jobs
     from thermo_engine.workers import open_engines
 
-    options = Options(**{field.name: context.params[field.name] for field in fields(Options) if field.init})
+    options, setup = flags.given(Options, context), flags.given(Setup, context)
     prompts = _prompts(prompt, input)
     if workers is not None and input is None:
         raise InputError("--workers shares out the prompts of --input FILE; one prompt runs on one engine")
     if output:
         _check_output(output, overwrite)
-    checkpoint = open_checkpoint(model, revision=revision, random_weights=random_weights)
+    checkpoint = setup.open_checkpoint(model)
     jobs = make_jobs(checkpoint, prompts, options)
-    settings = {"device": device, "backend": backend, "dtype": dtype, "kv_cache": kv_cache, "threads": threads}
-    with open_engines(
-        checkpoint, workers=workers, ray_address=ray_address, random_weights=random_weights, **settings
-    ) as engine:
+    with open_engines(checkpoint, setup, workers, ray_address) as engine:
         run_jobs(engine, jobs, output=output, as_json=as_json, titled=input is not None)
 
 

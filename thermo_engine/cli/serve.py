@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from thermo_engine.api.checks import parse_size
+from thermo_engine.api.setup import Setup
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import SWEEP, flag
 from thermo_engine.cli.terminal import safe, stderr, warn
@@ -16,6 +18,7 @@ SERVER = "Server"
 _DEFAULTS = "tau tau_from n temperature top_p max_tokens think thinking_budget task vote theta beta low early_stop"
 
 
+@flags.with_setup
 def serve(
     context: typer.Context,
     host: Annotated[str, flag(SERVER, "The address to listen on; 0.0.0.0 opens it to the network.")] = "127.0.0.1",
@@ -26,13 +29,6 @@ def serve(
     max_traces: Annotated[int, flag(SERVER, "The most traces that one request may ask for.", min=1)] = 256,
     max_requests: Annotated[int, flag(SERVER, "The most requests running or waiting; more get 429.", min=1)] = 256,
     model: flags.ModelFlag = flags.DEFAULT_MODEL,
-    revision: flags.RevisionFlag = None,
-    device: flags.DeviceFlag = "auto",
-    backend: flags.BackendFlag = "auto",
-    dtype: flags.DtypeFlag = "auto",
-    kv_cache: flags.KvCacheFlag = None,
-    threads: flags.ThreadsFlag = None,
-    random_weights: flags.RandomWeightsFlag = False,
     tau: Annotated[
         str | None, flag(SWEEP, "Attention temperature, as for generate.", show_default="1, or 0.9:1.1:0.02 in a vote")
     ] = None,
@@ -55,11 +51,10 @@ def serve(
     The sweep, sampling, prompt and voting flags are the defaults for requests that leave those fields out.
     """
     from thermo_engine.api.job import make_jobs
-    from thermo_engine.api.options import parse_size
     from thermo_engine.api.sweeps import parse_taus
-    from thermo_engine.checkpoint import open_checkpoint
     from thermo_engine.server.policy import Policy
 
+    setup = flags.given(Setup, context)
     if api_key is not None and not api_key.strip():
         raise InputError("--api-key is empty; give a key, or leave it out")
     defaults = {name: context.params[name] for name in _DEFAULTS.split()}
@@ -81,17 +76,13 @@ def serve(
     with hosting.bind(host, port) as listener:
         if api_key is None and not hosting.is_loopback(listener):
             warn(f"anyone who can reach {host} can use this server; set --api-key")
-        checkpoint = open_checkpoint(model, revision=revision, random_weights=random_weights)
+        checkpoint = setup.open_checkpoint(model)
         if checkpoint.tokenizer.template:  # Defaults that this model cannot take would fail every request.
             make_jobs(checkpoint, {"0": "Hello"}, plain)
         with needs_extra("serve", "serve"):
             from thermo_engine.server.app import make_app
-        from thermo_engine import Engine
-
-        with Engine(
-            checkpoint, device=device, backend=backend, dtype=dtype, kv_cache=kv_cache, threads=threads
-        ) as engine:
-            about = "{backend}, {dtype}".format(**engine._settings)
+        with setup.open_engine(checkpoint) as engine:
+            about = "{backend}, {dtype}".format(**engine.settings)
             ready = safe(f"Serving {policy.model_name} ({about}) at {hosting.url_of(listener)}/v1")
             signal.signal(signal.SIGTERM, lambda *_: _done())
             hosting.Server(make_app(engine, policy), lambda: stderr.print(ready)).run([listener])

@@ -19,17 +19,15 @@ from thermo_engine.cli.terminal import print_json, warn
 from thermo_engine.errors import ThermoError
 
 if TYPE_CHECKING:
-    from thermo_engine import Engine
+    from thermo_engine.api.host import Host
     from thermo_engine.workers.pool import WorkerPool
 
 
-def run_jobs(
-    engine: "Engine | WorkerPool", jobs: list[Job], *, output: Path | None, as_json: bool, titled: bool
-) -> None:
+def run_jobs(engine: "Host | WorkerPool", jobs: list[Job], *, output: Path | None, as_json: bool, titled: bool) -> None:
     endings: Counter[str] = Counter()
     limits: set[str] = set()  # What cut traces off, and the way out.
     shown, file, by_id = 0, None, {job.id: job for job in jobs}
-    with engine._run(jobs) as stream, contextlib.ExitStack() as stack:
+    with engine.run(jobs) as stream, contextlib.ExitStack() as stack:
         interrupted = stack.enter_context(_on_interrupt(stream.cancel))
         live = stack.enter_context(LiveProgress(jobs))
         for event in stream:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from thermo_engine.api.setup import Setup
 from thermo_engine.evaluation.problems import GradedTask
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experiment:
+class Experiment(Setup):
     benchmark: str | os.PathLike[str]
     model: str | os.PathLike[str]
     out: str | os.PathLike[str] | None
@@ -21,13 +22,6 @@ class Experiment:
     instruction: str | None = None
     allow_code_execution: bool = False
 
-    revision: str | None = None
-    device: str = "auto"
-    backend: str = "auto"
-    dtype: str = "auto"
-    kv_cache: str | int | None = None
-    threads: int | None = None
-    random_weights: bool = False
     workers: int | None = None
     ray_address: str | None = None
 

@@ -8,10 +8,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args
 
+from thermo_engine.api.checks import one_of, whole_number
 from thermo_engine.api.job import Job, Variant, make_jobs, tau_maps, wanted_tokens
-from thermo_engine.api.options import Options, one_of, parse_dtype, whole_number
+from thermo_engine.api.options import Options
 from thermo_engine.api.sweeps import parse_taus
-from thermo_engine.checkpoint import Checkpoint, open_checkpoint
+from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.benchmarks import load_problems
 from thermo_engine.evaluation.experiment import Experiment
@@ -66,7 +67,6 @@ def make_plan(experiment: Experiment) -> Plan:
     methods, grid = parse_methods(experiment.methods), Grid.parse(experiment.tau, experiment.temperature)
     limit = None if experiment.limit is None else whole_number(experiment.limit, "--limit", 1)
     one_of(experiment.task or "math", "--task", get_args(GradedTask))
-    dtype = parse_dtype(experiment.dtype)
     folder = None if experiment.out is None else RunFolder(experiment.out)
     if folder:
         check_usable(folder)
@@ -91,17 +91,15 @@ def make_plan(experiment: Experiment) -> Plan:
     elif options.raw and not options.stop:
         options = replace(options, stop=_END_OF_FUNCTION)
 
-    checkpoint = open_checkpoint(
-        experiment.model, revision=experiment.revision, random_weights=experiment.random_weights
-    )
+    checkpoint = experiment.open_checkpoint(experiment.model)
     jobs = make_jobs(checkpoint, {problem.id: problem.prompt for problem in problems.problems[:limit]}, options)
     config = checkpoint.config
     manifest = Manifest(
         model=checkpoint.name,
         revision=checkpoint.revision or folder_hash(Path(checkpoint.name)),
-        random_weights=bool(experiment.random_weights),
+        random_weights=checkpoint.random_weights,
         backend=None,
-        dtype=None if dtype == "auto" else dtype,
+        dtype=None if experiment.dtype == "auto" else experiment.dtype,
         benchmark=problems.name,
         task=problems.task,
         data_source=problems.source,

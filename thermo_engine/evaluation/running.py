@@ -1,7 +1,6 @@
 """Makes an experiment's missing traces, and appends each to the run folder as it ends."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from thermo_engine.evaluation.planning import Plan, Work, make_plan
 from thermo_engine.workers import open_engines
 
 if TYPE_CHECKING:
-    from thermo_engine.api.engine import Engine
+    from thermo_engine.api.host import Host
     from thermo_engine.workers.pool import WorkerPool
 
 
@@ -40,8 +39,9 @@ def run_experiment(experiment: Experiment, watcher: Watcher) -> RunFolder:
             writer.begin(plan.manifest, plan.problems)
             watcher.started(plan, work)
             return folder
-        with open_engine(experiment, plan) as engine:
-            backend, dtype = (str(engine._settings[name]) for name in ("backend", "dtype"))
+        setup = replace(experiment, dtype=plan.manifest.dtype or "auto")
+        with open_engines(plan.checkpoint, setup, experiment.workers, experiment.ray_address) as engine:
+            backend, dtype = (str(engine.settings[name]) for name in ("backend", "dtype"))
             manifest = replace(plan.manifest, backend=backend, dtype=dtype)
             if folder.exists():
                 manifest = plan.manifest.extended(manifest, folder.path)
@@ -53,26 +53,12 @@ def run_experiment(experiment: Experiment, watcher: Watcher) -> RunFolder:
     return folder
 
 
-def open_engine(experiment: Experiment, plan: Plan) -> AbstractContextManager["Engine | WorkerPool"]:
-    return open_engines(
-        plan.checkpoint,
-        workers=experiment.workers,
-        ray_address=experiment.ray_address,
-        random_weights=experiment.random_weights,
-        device=experiment.device,
-        backend=experiment.backend,
-        dtype=plan.manifest.dtype or "auto",
-        kv_cache=experiment.kv_cache,
-        threads=experiment.threads,
-    )
-
-
 def make_traces(
-    engine: "Engine | WorkerPool", work: list[Work], watcher: Watcher, is_code: bool
+    engine: "Host | WorkerPool", work: list[Work], watcher: Watcher, is_code: bool
 ) -> Iterator[dict[str, Any]]:
     """The rows of traces.jsonl, as they end. It touches no file, so it can run wherever the engine does."""
     by_id = {item.job.id: item for item in work}
-    with engine._run([item.job for item in work]) as stream:
+    with engine.run([item.job for item in work]) as stream:
         for piece in stream:
             if not isinstance(piece, Piece):
                 continue
@@ -93,12 +79,11 @@ def make_traces(
             watcher.advanced(piece)
 
 
-def _check_cache(engine: "Engine | WorkerPool", work: list[Work]) -> None:
+def _check_cache(engine: "Host | WorkerPool", work: list[Work]) -> None:
     """A small cache would cut traces short, and results would then depend on the memory that happened to be free."""
-    pool, longest = engine._pool, max(len(item.job.tokens) + item.job.max_tokens for item in work)
-    if pool.pages_for(longest) > pool.capacity:
-        needed = -(-pool.pages_for(longest) * engine._page_bytes // 2**20)
+    capacity, longest = engine.capacity, max(len(item.job.tokens) + item.job.max_tokens for item in work)
+    if longest > capacity.tokens:
         raise InputError(
-            f"a trace may reach {longest:,} tokens with its prompt, and the KV cache holds "
-            f"{pool.capacity * pool.page_size:,}; give --kv-cache {needed}MiB or more, or lower --max-tokens"
+            f"a trace may reach {longest:,} tokens with its prompt, and the KV cache holds {capacity.tokens:,}; "
+            f"give --kv-cache {capacity.size_for(longest)} or more, or lower --max-tokens"
         )

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from thermo_engine import Engine
+from thermo_engine.api.host import Host
 from thermo_engine.server.bodies import Body, ChatBody, CompletionBody
 from thermo_engine.server.completion import Completion
 from thermo_engine.server.metrics import Metrics
@@ -19,7 +19,7 @@ from thermo_engine.server.refusals import Refusal
 from thermo_engine.server.relay import CLIENT_LEFT, Relay, refuse
 
 
-def make_app(engine: Engine, policy: Policy) -> FastAPI:
+def make_app(engine: Host, policy: Policy) -> FastAPI:
     routes = _Routes(engine, policy)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(routes.check_key)])
     v1.post("/chat/completions")(routes.chat)
@@ -34,7 +34,7 @@ def make_app(engine: Engine, policy: Policy) -> FastAPI:
 
 
 class _Routes:
-    def __init__(self, engine: Engine, policy: Policy) -> None:
+    def __init__(self, engine: Host, policy: Policy) -> None:
         self._engine, self._policy, self._metrics = engine, policy, Metrics(engine)
         self._started = int(time.time())
         self._open = 0  # Only the event loop touches it.
@@ -62,7 +62,7 @@ class _Routes:
     async def model(self, name: str) -> dict[str, Any]:
         self._check_model(name)
         card = {"id": self._policy.model_name, "object": "model", "created": self._started, "owned_by": "thermo-engine"}
-        return card | {"max_model_len": self._engine._checkpoint.config.max_positions}
+        return card | {"max_model_len": self._engine.checkpoint.config.max_positions}
 
     async def health(self) -> dict[str, str]:
         return {"status": "ok"}
@@ -112,7 +112,7 @@ class _Routes:
         return bytes(data)
 
     def _check_model(self, name: str | None) -> None:
-        if name not in (None, self._policy.model_name, self._engine._checkpoint.name):
+        if name not in (None, self._policy.model_name, self._engine.checkpoint.name):
             message = f"this server has only the model {self._policy.model_name!r}"
             raise Refusal(404, message, param="model", code="model_not_found")
 

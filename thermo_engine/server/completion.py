@@ -4,7 +4,8 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 
-from thermo_engine import Engine, Piece, Result, Stream
+from thermo_engine import Piece, Result, Stream
+from thermo_engine.api.host import Host
 from thermo_engine.api.job import Job, Variant, make_jobs
 from thermo_engine.server.bodies import Body
 from thermo_engine.server.choices import Choice, Json, Part, Scored, winner
@@ -16,10 +17,10 @@ _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.
 
 
 class Completion:
-    def __init__(self, engine: Engine, policy: Policy, metrics: Metrics, pace: Callable[[], float], body: Body) -> None:
+    def __init__(self, engine: Host, policy: Policy, metrics: Metrics, pace: Callable[[], float], body: Body) -> None:
         self.body, self._pace = body, pace
         self._engine, self._policy, self._metrics = engine, policy, metrics
-        self._tokenizer = engine._checkpoint.tokenizer
+        self._tokenizer = engine.checkpoint.tokenizer
         self._began = time.monotonic()
         self.cancelled = False
         self._stream: Stream | None = None
@@ -38,8 +39,8 @@ class Completion:
             raise Refusal(400, message, param="n", code="too_many_traces")
         if options.rule and self.body.max_tokens == 0:
             raise Refusal(400, "a vote needs max_tokens of at least 1", param="vote")
-        self._jobs = make_jobs(self._engine._checkpoint, {str(i): p for i, p in enumerate(prompts)}, options)
-        self._stream = self._engine._run(self._jobs)
+        self._jobs = make_jobs(self._engine.checkpoint, {str(i): p for i, p in enumerate(prompts)}, options)
+        self._stream = self._engine.run(self._jobs)
 
     def cancel(self) -> None:
         """From any thread."""
@@ -53,7 +54,7 @@ class Completion:
         kind = "text_completion" if not body.chat else "chat.completion.chunk" if body.stream else "chat.completion"
         id = ("chatcmpl-" if body.chat else "cmpl-") + uuid.uuid4().hex
         head = {"id": id, "object": kind, "created": int(time.time()), "model": self._policy.model_name}
-        settings = {name: self._engine._settings[name] for name in ("backend", "dtype")}
+        settings = {name: self._engine.settings[name] for name in ("backend", "dtype")}
         once: Json = {"settings": settings | {"seed": options.seed, "tau_from": options.tau_from}}
         self._metrics.prompt_tokens.inc(self._usage()["prompt_tokens"])
         if not body.stream:
@@ -93,14 +94,12 @@ class Completion:
         if self.cancelled:  # Before there was a stream to cancel.
             return
         with self._stream as stream:
-            stream._pace(self._pace())
-            for events in stream._batches:
+            for events in self._engine.deliveries(stream, self._pace):
                 tokens = sum(isinstance(event, Piece) and event.token_id is not None for event in events)
                 if tokens and not self._generated:
                     self._metrics.first_token_seconds.observe(time.monotonic() - self._began)
                 self._generated += tokens
                 self._metrics.generated_tokens.inc(tokens)
-                stream._pace(self._pace())
                 yield events
 
     def _choice(self, job: Job, trace: int) -> Choice:
@@ -117,7 +116,7 @@ class Completion:
         key = job.id, variant.tau.key if job.options.tau_from == "prompt" else b""
         if key not in self._prompt_scores:
             tau = variant.given_map or variant.mean
-            scores = self._engine._score(job.tokens, tau, job.start, job.options.top_logprobs)
+            scores = self._engine.score(job.tokens, tau, job.start, job.options.top_logprobs)
             rest = [Scored(token, *score) for token, score in zip(job.tokens[1:], scores, strict=True)]
             self._prompt_scores[key] = [Scored(job.tokens[0], None, []), *rest]
         return self._prompt_scores[key]

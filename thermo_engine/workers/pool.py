@@ -1,4 +1,4 @@
-"""Several workers behind the part of `Engine` that commands use. Ray places, feeds, restarts and retries them."""
+"""Several workers behind the part of `Host` that commands use. Ray places, feeds, restarts and retries them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,7 +10,6 @@ from ray.util import ActorPool
 
 from thermo_engine.api.job import Job
 from thermo_engine.api.results import Piece, Result
-from thermo_engine.engine.pages import PagePool
 from thermo_engine.errors import ThermoError
 from thermo_engine.workers.recipe import Place, Recipe
 from thermo_engine.workers.worker import Profile, Worker
@@ -32,20 +31,19 @@ class WorkerPool:
         self._actors = [actor.remote(recipe, place) for _ in range(count)]
         with _explained():
             profiles: list[Profile] = ray.get([worker.profile.remote() for worker in self._actors])
-        self._least = least = min(profiles, key=lambda profile: profile.pages)
-        self._settings, self._page_bytes = least.settings, least.page_bytes
-        self._pool = PagePool(least.pages, least.page_size)
+        self._least = min(profiles, key=lambda profile: profile.capacity.pages)
+        self.settings, self.capacity = self._least
         for profile in profiles:
-            _check_alike(least.settings, profile.settings)
+            _check_alike(self.settings, profile.settings)
 
     def close(self) -> None:
         for worker in self._actors:
             ray.kill(worker)
 
-    def _run(self, jobs: list[Job]) -> "PoolStream":
+    def run(self, jobs: list[Job]) -> "PoolStream":
         # A worker holds enough prompts to fill its batch, and one more for when they thin out.
         traces = max(sum(len(variant.samples) for variant in job.variants) for job in jobs)
-        each = min(-(-self._least.most_traces // traces) + 1, _MOST_PROMPTS)
+        each = min(-(-self.capacity.most_traces // traces) + 1, _MOST_PROMPTS)
         return PoolStream(self._actors * each, jobs, self._least)
 
 
@@ -91,7 +89,7 @@ class PoolStream:
     def _check(self, result: Result, job: Job) -> None:
         """A worker that was restarted may have landed on another kind of machine."""
         _check_alike(self._promised.settings, result.settings)
-        room = self._promised.pages * self._promised.page_size - len(job.tokens)
+        room = self._promised.capacity.tokens - len(job.tokens)
         if result.settings["max_tokens"] < min(job.max_tokens, room):
             raise ThermoError("a worker restarted with a KV cache too small for its traces; give --kv-cache")
 
