@@ -9,7 +9,7 @@ ROOT = Path(thermo_engine.__file__).parent
 # Each part may import from the rows above its own.
 LAYERS = [
     {"errors", "models", "tags"},
-    {"extras"},
+    {"confined", "extras"},
     {"checkpoint", "voting"},
     {"kernels", "tables"},
     {"engine"},

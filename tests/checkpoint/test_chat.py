@@ -1,10 +1,11 @@
 import json
 import shutil
+import time
 
 import pytest
 import transformers
 
-from thermo_engine.checkpoint import open_checkpoint
+from thermo_engine.checkpoint import chat, open_checkpoint
 from thermo_engine.errors import InputError
 
 USER = {"role": "user", "content": "Is 1 < 2 & 温度 > 0?"}
@@ -38,11 +39,11 @@ def test_published_templates_render_as_in_transformers(shared, checkpoint_folder
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     theirs.backend_tokenizer.save(str(folder / "tokenizer.json"))  # Now with this model's special tokens.
     checkpoint = open_checkpoint(folder)
-    for chat in CHATS:
+    for messages in CHATS:
         for think in (None, True, False):
             options = {} if think is None else {"enable_thinking": think}
-            expected = theirs.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **options)
-            assert checkpoint.tokenizer.render_chat(chat, think=think) == expected
+            expected = theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
+            assert checkpoint.tokenizer.render_chat(messages, think=think) == expected
     assert checkpoint.thinking == thinking
     assert checkpoint.tokenizer.encode_raw("") == ([theirs.bos_token_id] if has_bos else [])
 
@@ -50,9 +51,9 @@ def test_published_templates_render_as_in_transformers(shared, checkpoint_folder
 def test_smollm2_renders_as_in_transformers():
     checkpoint = open_checkpoint("smollm2-135m")
     theirs = transformers.AutoTokenizer.from_pretrained(checkpoint.name)
-    for chat in CHATS:
-        expected = theirs.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        assert checkpoint.tokenizer.render_chat(chat, think=None) == expected
+    for messages in CHATS:
+        expected = theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        assert checkpoint.tokenizer.render_chat(messages, think=None) == expected
 
 
 def test_the_template_file_wins_and_has_the_conventions_of_transformers(checkpoint_folder):
@@ -113,3 +114,40 @@ def test_a_missing_failing_or_unsafe_template_still_allows_raw_prompts(with_temp
     with pytest.raises(InputError, match=f"{message}.*--raw"):
         tokenizer.render_chat([USER], think=None)
     assert tokenizer.decode(tokenizer.encode_raw("hi")) == "hi"
+
+
+RUNAWAYS = {
+    "loops": "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+    "a power": "{{ 9 ** (9 ** (9 + messages | length)) }}",
+    "padding": "{{ 'a'.ljust(10 ** 10) }}",
+    "doubling": "{% set n = namespace(s='a') %}{% for i in range(64) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+}
+
+
+@pytest.mark.parametrize("name", RUNAWAYS)
+def test_a_template_that_runs_away_costs_one_limit_and_spoils_no_other(with_template, monkeypatch, name):
+    monkeypatch.setattr(chat._RENDERER, "_seconds", 0.5)
+    began = time.monotonic()
+    tokenizer = with_template(RUNAWAYS[name])
+    with pytest.raises(InputError, match=r"needs more than .* s or 512 MiB.*--raw"):
+        tokenizer.render_chat([USER], think=None)
+    assert time.monotonic() - began < 10
+    assert chat.ChatTemplate("{{ messages | length }}", {}).render([USER], think=None) == "1"
+
+
+def test_a_template_cannot_read_files_and_a_message_cannot_hold_itself(tmp_path):
+    (tmp_path / "secret").write_text("secret")
+    with pytest.raises(InputError, match="no loader"):
+        chat.ChatTemplate(f"{{% include '{tmp_path}/secret' %}}", {}).render([USER], think=None)
+    message = dict(USER)
+    message["more"] = message
+    with pytest.raises(InputError, match="not plain JSON"):
+        chat.ChatTemplate("ok", {}).render([message], think=None)
+
+
+def test_a_checkpoints_own_code_is_never_run(checkpoint_folder, tmp_path):
+    classes = {"auto_map": {"AutoConfig": "custom.Config", "AutoTokenizer": ["custom.Tokenizer", None]}}
+    folder = checkpoint_folder(config=classes, tokenizer_config=classes)
+    (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    assert open_checkpoint(folder).weights.final_norm().isfinite().all()
+    assert not (tmp_path / "ran").exists()

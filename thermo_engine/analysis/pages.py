@@ -1,10 +1,10 @@
 """The HTML of a trace coloured token by token, and of continuations side by side. Each page stands alone."""
 
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, StrictUndefined
+
+from thermo_engine.evaluation.html import render
 
 
 def coloured(traces: list[dict[str, Any]]) -> str:
@@ -16,14 +16,8 @@ def coloured(traces: list[dict[str, Any]]) -> str:
             each["shades"][name] = (
                 np.clip((np.array(trace[name]) - low) / max(high - low, 1e-9), 0, 1).round(2).tolist()
             )
-    return _render(title="Entropy, token by token", traces=shown, shared=None, branches=[])
+    return render(__package__, title="Entropy, token by token", traces=shown, shared=None, branches=[])
 
 
 def side_by_side(shared: str, branches: list[dict[str, Any]]) -> str:
-    return _render(title="One trace under several τ", traces=[], shared=shared, branches=branches)
-
-
-def _render(**values: Any) -> str:
-    template = files(__package__).joinpath("page.html").read_text("utf-8")
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string(template).render(**values)
+    return render(__package__, title="One trace under several τ", traces=[], shared=shared, branches=branches)

@@ -1,18 +1,12 @@
-"""Renders chat messages through a checkpoint's Jinja template, in a sandbox and with transformers' conventions."""
+"""Renders chat messages through a checkpoint's template. That is a foreign program, so it runs confined."""
 
-import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import cached_property
-from typing import Any, NoReturn
-
-from jinja2 import Template, TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pathlib import Path
+from typing import Any
 
 from thermo_engine.checkpoint.families import Thinking
 from thermo_engine.checkpoint.fields import one_line
+from thermo_engine.confined import Confined
 from thermo_engine.errors import InputError
 from thermo_engine.tags import THINK_OPEN
 
@@ -22,22 +16,27 @@ Messages = Sequence[Mapping[str, Any]]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PROBE = [{"role": "user", "content": "Hello"}]
 
+TEMPLATE_SECONDS, TEMPLATE_BYTES = 5.0, 512 << 20
+_RENDERER = Confined(Path(__file__).with_name("renderer.py"), seconds=TEMPLATE_SECONDS, memory=TEMPLATE_BYTES)
+
 
 class ChatTemplate:
     def __init__(self, text: str, special_tokens: Mapping[str, str]) -> None:
         self._text = text
         self._special_tokens = special_tokens
+        self._runs_away = False  # Even on the probe, so that it is not waited for again.
 
     def render(self, messages: Messages, *, think: bool | None) -> str:
-        variables = {"messages": _checked(messages), "add_generation_prompt": True, "tools": None, "documents": None}
-        if think is not None:  # Templates disagree on what a null means, and agree on an undefined name.
-            variables["enable_thinking"] = think
+        messages = _checked(messages)
         try:
-            return self._compiled.render({**self._special_tokens, **variables})
-        except Exception as error:  # A template is a foreign program, and may fail in any way.
-            raise InputError(
-                f"The model's chat template failed ({one_line(error)}); change the messages, or use --raw."
-            ) from error
+            reply = self._ask(messages, think)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"The messages are not plain JSON values ({one_line(error)}).") from None
+        if reply and "text" in reply:
+            return reply["text"]
+        limits = f"it needs more than {TEMPLATE_SECONDS:g} s or {TEMPLATE_BYTES >> 20} MiB"
+        cause = one_line(reply["error"]) if reply else limits
+        raise InputError(f"The model's chat template failed ({cause}); change the messages, or use --raw.")
 
     def thinking(self) -> Thinking:
         """Judged by what it writes: templates of models that never think also mention the tags."""
@@ -48,41 +47,20 @@ class ChatTemplate:
 
     def writes_bos(self) -> bool:
         """Whether it opens with the `bos_token` variable, rather than with a turn marker that happens to be BOS."""
-        marked = ChatTemplate(self._text, {**self._special_tokens, "bos_token": "\0"})
-        return marked._probe(think=None).startswith("\0")
+        return self._probe(think=None, bos_token="\0").startswith("\0")
 
-    def _probe(self, *, think: bool | None) -> str:
-        try:
-            return self.render(_PROBE, think=think)
-        except InputError:
-            return ""  # A broken template must not stand in the way of raw prompts.
+    def _probe(self, *, think: bool | None, **tokens: str) -> str:
+        """Empty if it fails: a broken template must not stand in the way of raw prompts."""
+        reply = self._ask(_PROBE, think, **tokens)
+        self._runs_away = reply is None
+        return reply.get("text", "") if reply else ""
 
-    @cached_property
-    def _compiled(self) -> Template:
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals.update(raise_exception=_raise, strftime_now=lambda form: datetime.now().strftime(form))
-        return sandbox.from_string(self._text)
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for trainers. Here it only has to parse."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML.
-
-
-def _raise(message: str) -> NoReturn:
-    raise TemplateError(message)
+    def _ask(self, messages: Messages, think: bool | None, **tokens: str) -> dict[str, str] | None:
+        variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+        if think is not None:  # Templates disagree on what a null means, and agree on an undefined name.
+            variables["enable_thinking"] = think
+        request = {"template": self._text, "variables": {**self._special_tokens, **tokens, **variables}}
+        return None if self._runs_away else _RENDERER.ask(request)
 
 
 def _checked(messages: object) -> list[dict[str, Any]]:
@@ -90,9 +68,9 @@ def _checked(messages: object) -> list[dict[str, Any]]:
         raise InputError('A chat needs a list of messages, such as [{"role": "user", "content": "Hello"}].')
     checked = []
     for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
+        if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str) or role not in _ROLES:
             raise InputError(f"Message {number} has no known `role`; use one of {', '.join(_ROLES)}.")
-        role = "system" if message["role"] == "developer" else message["role"]
+        role = "system" if role == "developer" else role
         others = {key: value for key, value in message.items() if value is not None}
         checked.append(others | {"role": role, "content": _content(message, number)})
     return checked

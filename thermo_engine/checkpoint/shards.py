@@ -30,7 +30,7 @@ def _indexed(source: Source) -> list[str]:
         raise source.damaged(_INDEX, "no `weight_map` from tensors to files")
     shards = sorted(set(places.values()))
     for shard in shards:
-        if any(char in shard for char in "/\\:") or not shard.endswith(".safetensors"):
+        if any(char in shard for char in "/\\:") or not shard.isprintable() or not shard.endswith(".safetensors"):
             raise InputError(
                 f"{source.name}: {_INDEX} names '{one_line(shard)}', which is outside its folder or not a safetensors "
                 "file; get the checkpoint from a source that you trust."

@@ -9,6 +9,8 @@ from typing import Any
 from thermo_engine.checkpoint.fields import one_line
 from thermo_engine.errors import InputError
 
+MOST_TEXT_BYTES = 256 << 20  # The largest tokenizers have a tenth of that.
+
 
 @dataclass(frozen=True)
 class Source:
@@ -19,7 +21,9 @@ class Source:
 
     def read_text(self, file: str) -> str:
         try:
-            return self.fetch(file).read_text(encoding="utf-8-sig")
+            if (path := self.fetch(file)).stat().st_size > MOST_TEXT_BYTES:
+                raise InputError(f"{self.name}: {file} is larger than the limit of {MOST_TEXT_BYTES >> 20} MiB.")
+            return path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise self.damaged(file, error) from error
 

@@ -58,9 +58,10 @@ def load_tokenizer(source: Source, size: int) -> Tokenizer:
 def _vocabulary(source: Source, settings: Mapping[str, Any]) -> Vocabulary:
     file = "tokenizer.json" if "tokenizer.json" in source.files else "tokenizer.model"
     path, listed = source.fetch(file), _listed_tokens(source, settings)
+    text = source.read_text(file) if file == "tokenizer.json" else None
     try:
-        if file == "tokenizer.json":
-            return JsonVocabulary(path.read_text(encoding="utf-8-sig"), listed)
+        if text is not None:
+            return JsonVocabulary(text, listed)
         return SentencePieceVocabulary(path, listed, legacy=settings.get("legacy") is not False)
     except InputError as error:
         raise InputError(f"{source.name}, {file}: {error}") from None

@@ -8,13 +8,15 @@ rather than one per pair.
 import unicodedata
 from fractions import Fraction
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Self
 
+from thermo_engine.confined import Confined
 from thermo_engine.voting.extraction import Task, check_task, choice_letter
 from thermo_engine.voting.forms import MAX_LENGTH, Form, read_form
-from thermo_engine.voting.worker import Worker
 
 TIME_LIMIT = 5.0
+MEMORY_LIMIT = 2 << 30
 CACHE_SIZE = 1 << 14
 
 
@@ -28,7 +30,7 @@ class Equivalence:
     def __init__(self, task: Task = "math", *, time_limit: float = TIME_LIMIT) -> None:
         check_task(task)
         self.task = task
-        self._worker = Worker(time_limit)
+        self._worker = Confined(Path(__file__).with_name("fingerprint.py"), seconds=time_limit, memory=MEMORY_LIMIT)
         self._maths_key = lru_cache(CACHE_SIZE)(partial(_maths_key, self._worker))
 
     def same(self, a: str, b: str) -> bool:
@@ -54,7 +56,7 @@ class Equivalence:
         self.close()
 
 
-def _maths_key(worker: Worker, answer: str) -> Form:
+def _maths_key(worker: Confined, answer: str) -> Form:
     # A first reading only collects the formulas, so that all of an answer's share one request and one time limit.
     formulas: list[str] = []
     form = read_form(answer, formulas.append)
@@ -62,6 +64,6 @@ def _maths_key(worker: Worker, answer: str) -> Form:
         return form
     values = {
         formula: Fraction(reply[1:]) if reply and reply.startswith("=") else reply
-        for formula, reply in zip(formulas, worker.fingerprints(formulas), strict=True)
+        for formula, reply in zip(formulas, worker.ask(formulas) or [None] * len(formulas), strict=True)
     }
     return read_form(answer, values.__getitem__)

@@ -1,20 +1,13 @@
-"""The maths worker's program: turns LaTeX formulas into values that are equal when the formulas are.
+"""The confined program that turns LaTeX formulas into values that are equal when the formulas are.
 
 math-verify parses a formula. Its own comparison rounds to six decimal places and is not transitive, so we compare
 values instead: exact for a rational, 40 significant digits for another constant, and, for a formula with unknowns, its
-values at fixed points. Run as a script, this imports nothing else from the package, and so starts quickly.
+values at fixed points.
 """
 
 import hashlib
-import json
 import logging
-import os
 import re
-import resource
-import select
-import signal
-import sys
-from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
@@ -159,26 +152,10 @@ def _attempt(latex: str) -> str | None:
         return None
 
 
-def serve(parent: int, seconds: float, memory: int) -> None:
-    """Answer each line of standard input, a JSON list of formulas, with a line that lists their fingerprints."""
-    logging.disable()
-    mpmath.mp.dps = DIGITS + 50
-    replies, sys.stdout = sys.stdout, sys.stderr
-    with suppress(ValueError, OSError):  # a lower limit is already in force, or the system has none
-        resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    fingerprint(r"\frac{\sqrt{2}}{x} + 1")  # the parser's first use is slow, and should not count against an answer
-    print("[]", file=replies, flush=True)
-    while os.getppid() == parent:
-        if not select.select([sys.stdin], [], [], 1.0)[0]:
-            continue
-        if not (line := sys.stdin.readline()):
-            return
-        # Should the parent die, the alarm ends this process even inside one endless multiplication.
-        signal.setitimer(signal.ITIMER_REAL, seconds + 1)
-        print(json.dumps([_attempt(latex) for latex in json.loads(line)]), file=replies, flush=True)
-        signal.setitimer(signal.ITIMER_REAL, 0)
+def answer(formulas: list[str]) -> list[str | None]:
+    return [_attempt(latex) for latex in formulas]
 
 
-if __name__ == "__main__":
-    serve(int(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3]))
+logging.disable()
+mpmath.mp.dps = DIGITS + 50
+fingerprint(r"\frac{\sqrt{2}}{x} + 1")  # the parser's first use is slow, and should not count against an answer

@@ -4,9 +4,8 @@ import base64
 import hashlib
 from importlib.resources import files
 
-from jinja2 import Environment, StrictUndefined
-
 from thermo_engine.evaluation.analyses import TITLES, Analysis, shown
+from thermo_engine.evaluation.html import render
 from thermo_engine.evaluation.report.charts import draw
 from thermo_engine.evaluation.report.outcomes import Outcomes
 from thermo_engine.evaluation.report.reading import packed, question
@@ -20,9 +19,9 @@ _PREVIEW = 120
 def render_page(
     runs: list[Outcomes], summaries: list[Record], tables: dict[str, list[Record]], analyses: dict[str, list[Analysis]]
 ) -> str:
-    template, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.js"))
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string(template).render(
+    script = files(__package__).joinpath("page.js").read_text("utf-8")
+    return render(
+        __package__,
         runs=[summary | {"description": describe(summary)} for summary in summaries],
         sections=[_section(name, rows, summaries) for name, rows in tables.items() if rows],
         analyses=[_analysis(run, each) for run, found in analyses.items() for each in found],
