@@ -7,3 +7,7 @@ class ThermoError(Exception):
 
 class InputError(ThermoError, ValueError):
     """An argument, file or checkpoint cannot be used as given. The command line exits with status 2."""
+
+
+class PromptTooLong(InputError):
+    """Internal: OpenAI's clients tell this refusal from the others."""

@@ -27,8 +27,11 @@ def error_of(response):
         *[("temperature", -1), ("top_p", 0), ("max_tokens", 0), ("seed", 2**64), ("top_logprobs", 2)],
         *[("frequency_penalty", 0.5), ("logit_bias", {"5": 1}), ("tools", [{"type": "function"}]), ("taus", 1)],
         *[("response_format", {"type": "json_object"}), ("echo", True), ("messages", [])],
+        *[("add_special_tokens", True), ("reasoning_effort", "high"), ("n", 10**9), ("tau", "0.1:2:1e-12")],
+        *[("tau", ["1" * 30_000, *["1"] * 4000]), ("tau", [1, True]), ("top_p", 10**400)],
         *[("min_tokens", 1), ("stop_token_ids", [5]), ("skip_special_tokens", False), ("tool_choice", "required")],
     ],
+    ids=lambda value: repr(value)[:24],
 )
 def test_a_bad_or_unsupported_field_is_named(served, field, value, stream):
     response = served.http.post("/v1/chat/completions", json=CHAT | {field: value, "stream": stream})
@@ -40,6 +43,8 @@ def test_fields_that_ask_for_nothing_are_let_through(served):
     fields = {"frequency_penalty": 0.0, "logit_bias": {}, "tools": None, "stop": None, "user": "me", "seed": -1}
     fields |= {"min_tokens": 0, "stop_token_ids": [], "skip_special_tokens": True, "add_generation_prompt": True}
     fields |= {"tool_choice": "auto", "parallel_tool_calls": False, "use_beam_search": False, "metadata": {}}
+    fields |= {"safety_identifier": "a", "prompt_cache_key": "b", "service_tier": "auto", "add_special_tokens": False}
+    fields |= {"stream_options": {"include_obfuscation": False}, "functions": [], "length_penalty": 1.0}
     assert served.http.post("/v1/chat/completions", json=CHAT | fields).status_code == 200
 
 
@@ -60,6 +65,13 @@ def test_a_client_cannot_name_a_file_of_the_servers(served, tmp_path):
 )
 def test_a_bad_body_or_prompt_is_a_400(served, body):
     assert error_of(served.http.post("/v1/completions", content=body, headers=JSON))[0] == 400
+
+
+def test_a_prompt_past_the_context_has_the_code_that_clients_look_for(served):
+    for ask in (lambda: served.chat("a " * 9000), lambda: served.complete([[5], [5] * 5000])):
+        with pytest.raises(openai.BadRequestError) as refusal:
+            ask()
+        assert refusal.value.code == "context_length_exceeded"
 
 
 def test_other_refusals_have_the_same_shape(served):

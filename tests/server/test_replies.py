@@ -1,5 +1,6 @@
 """What the official client gets, against the Python API and transformers."""
 
+import itertools
 import json
 import re
 
@@ -191,3 +192,29 @@ def test_models_and_health(served):
     assert [model.id for model in served.client.models.list()] == ["tiny"]
     assert served.client.models.retrieve("tiny").max_model_len == 4096
     assert served.http.get("/health").status_code == 200
+
+
+def test_usage_may_come_with_every_chunk(served):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    extra = {"ignore_eos": True, "return_token_ids": True}
+    *chunks, last = served.chat(max_tokens=9, stream=True, stream_options=options, extra=extra)
+    counts = itertools.accumulate(len(chunk.choices[0].token_ids) for chunk in chunks)
+    assert [chunk.usage.completion_tokens for chunk in chunks] == list(counts)
+    assert last.usage.completion_tokens == 9
+
+
+def test_a_completion_may_go_without_its_bos(tiny):
+    with Host(tiny("qwen2"), device="cpu", threads=1) as engine, serving(engine) as served:
+        usual, bare = (
+            served.complete(max_tokens=0, echo=True, extra={"return_token_ids": True, **extra}).choices[0]
+            for extra in ({}, {"add_special_tokens": False})
+        )
+        assert usual.prompt_token_ids == [engine.checkpoint.tokenizer.bos_id, *bare.prompt_token_ids]
+    assert usual.text == bare.text == "Hi"
+
+
+def test_no_reasoning_effort_turns_thinking_off(served):
+    def prompt(**fields):
+        return served.chat(max_tokens=1, extra={"return_token_ids": True, **fields}).choices[0].prompt_token_ids
+
+    assert prompt(reasoning_effort="none") == prompt(chat_template_kwargs={"enable_thinking": False}) != prompt()

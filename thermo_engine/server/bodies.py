@@ -1,7 +1,7 @@
 """The request bodies. They check JSON types, and leave ranges to `Options`. A field that is not here is refused."""
 
 import re
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -15,15 +15,22 @@ MOST_STOPS, MOST_STOP_CHARACTERS = 32, 256  # They are searched for on the threa
 # Clients send these unasked. At these values they ask for nothing, so there is nothing to ignore.
 _NEUTRAL: dict[str, list[Any]] = {
     "add_generation_prompt": [True],
+    "bad_words": [[]],
     "best_of": [1],
+    "continue_final_message": [False],
     "frequency_penalty": [0],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "include_stop_str_in_output": [False],
+    "length_penalty": [1],
     "logit_bias": [{}],
-    "metadata": [{}],
     "min_tokens": [0],
     "modalities": [["text"]],
     "parallel_tool_calls": [False, True],
     "presence_penalty": [0],
+    "priority": [0],
     "response_format": [{"type": "text"}],
+    "service_tier": ["auto", "default"],
     "skip_special_tokens": [True],
     "stop_token_ids": [[]],
     "store": [False],
@@ -31,6 +38,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     "tool_choice": ["none", "auto"],  # There are never tools to choose from.
     "tools": [[]],
     "use_beam_search": [False],
+    "verbosity": ["medium"],
 }
 _SAME_AS_OPTIONS = {
     *("tau", "tau_from", "n", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens", "stop"),
@@ -45,6 +53,8 @@ class _Strict(BaseModel):
 
 class _StreamOptions(_Strict):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: Literal[False] | None = None
 
 
 class _TemplateOptions(_Strict):
@@ -57,11 +67,17 @@ class Body(_Strict):
     chat: ClassVar[bool]
 
     model: str | None = None
-    user: str | None = None  # A label for the client's own use.
+    # Labels for the client's own use. The prefix cache needs no key to find a prompt.
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    metadata: dict[str, Any] | None = None
+
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     return_token_ids: bool = False
     echo: bool = False
+    add_special_tokens: bool | None = None
 
     n: int | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
@@ -144,6 +160,8 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: TopCount = 0
     chat_template_kwargs: _TemplateOptions = _TemplateOptions()
+    reasoning_effort: Literal["none"] | None = None
+    add_special_tokens: Literal[False] | None = None  # The template writes them.
 
     @property
     def top(self) -> int | None:
@@ -162,6 +180,8 @@ class ChatBody(Body):
             if self.max_tokens not in (None, self.max_completion_tokens):
                 raise Refusal(400, "max_tokens and max_completion_tokens differ; give one", param="max_tokens")
             asked["max_tokens"] = self.max_completion_tokens
+        if self.reasoning_effort == "none":
+            asked["think"] = False
         if self.chat_template_kwargs.enable_thinking is not None:
             asked["think"] = self.chat_template_kwargs.enable_thinking
         return asked

@@ -93,6 +93,8 @@ class Choice:
     def _message(self, part: Part, *, first: bool) -> Json:
         thinking, answer = self._splitter.push(part.text, last=part.finish_reason is not None)
         message: Json = {"role": "assistant"} if first else {}
+        if not self._body.stream:
+            message["refusal"] = None
         if answer or first:
             message["content"] = answer
         if thinking or not self._body.stream:  # vLLM has used both names, and clients read one or the other.
@@ -104,7 +106,8 @@ class Choice:
             spelling = list(self._tokenizer.spell(token_id))
             return {"token": self._name(token_id), "logprob": _finite(logprob), "bytes": spelling}
 
-        return {"content": [entry(i, own) | {"top_logprobs": [entry(*t) for t in top]} for i, own, top in scores]}
+        content = [entry(i, own) | {"top_logprobs": [entry(*t) for t in top]} for i, own, top in scores]
+        return {"content": content, "refusal": None}
 
     def _text_logprobs(self, scores: list[Scored]) -> Json:
         offsets, tops = [], []

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from thermo_engine import Piece, Result, Stream
 from thermo_engine.api.host import Host
-from thermo_engine.api.job import Job, Variant, make_jobs
+from thermo_engine.api.job import Job, Prompt, Variant, make_jobs
 from thermo_engine.server.bodies import Body
 from thermo_engine.server.choices import Choice, Json, Part, Scored, winner
 from thermo_engine.server.metrics import Metrics
@@ -24,6 +24,7 @@ class Completion:
         self._began = time.monotonic()
         self.cancelled = False
         self._stream: Stream | None = None
+        self._prompts: list[Prompt] = []
         self._jobs: list[Job] = []
         self._prompt_scores: dict[tuple[str, bytes], list[Scored]] = {}
         self._generated = 0
@@ -39,6 +40,9 @@ class Completion:
             raise Refusal(400, message, param="n", code="too_many_traces")
         if options.rule and self.body.max_tokens == 0:
             raise Refusal(400, "a vote needs max_tokens of at least 1", param="vote")
+        self._prompts = prompts
+        if self.body.add_special_tokens is False:  # Token ids get no BOS.
+            prompts = [self._tokenizer.encode(each) if isinstance(each, str) else each for each in prompts]
         self._jobs = make_jobs(self._engine.checkpoint, {str(i): p for i, p in enumerate(prompts)}, options)
         self._stream = self._engine.run(self._jobs)
 
@@ -62,7 +66,8 @@ class Completion:
             return
         with_usage = body.stream_options.include_usage
         for choice in self._choices():
-            yield head | once | {"choices": [choice]} | ({"usage": None} if with_usage else {})
+            usage = self._usage() if body.stream_options.continuous_usage_stats else None
+            yield head | once | {"choices": [choice]} | ({"usage": usage} if with_usage else {})
             once = {}
         if with_usage:
             yield head | {"choices": [], "usage": self._usage()}
@@ -106,7 +111,8 @@ class Completion:
         options, echo = job.options, Part()
         variant = job.variants[trace // options.n]
         if self.body.echo:
-            echo.text = job.prompt if isinstance(job.prompt, str) else self._tokenizer.decode(job.tokens)
+            prompt = self._prompts[int(job.id)]
+            echo.text = prompt if isinstance(prompt, str) else self._tokenizer.decode(job.tokens)
             echo.scores = self._score_prompt(job, variant) if options.logprobs and not self.cancelled else []
         index = int(job.id) if options.rule else int(job.id) * options.traces + trace
         return Choice(self.body, self._tokenizer, job, index, variant.mean, echo)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from thermo_engine.errors import InputError, ThermoError
+from thermo_engine.errors import InputError, PromptTooLong, ThermoError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -31,6 +31,10 @@ def as_refusal(error: Exception, fields: Collection[str]) -> Refusal:
         logging.getLogger("uvicorn.error").error("a request failed", exc_info=error)
         return Refusal(500, "the engine failed; the server's log has the cause")
     message = str(error)
+    if isinstance(error, PromptTooLong):
+        return Refusal(
+            400, message, param="messages" if "messages" in fields else "prompt", code="context_length_exceeded"
+        )
     named = {flag[0]: name for flag in _FLAG.finditer(message) if (name := flag[1].replace("-", "_")) in fields}
     return Refusal(
         400, _FLAG.sub(lambda flag: named.get(flag[0], flag[0]), message), param=next(iter(named.values()), None)
