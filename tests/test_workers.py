@@ -11,7 +11,7 @@ import psutil
 import pytest
 import ray
 
-from thermo_engine import InputError
+from thermo_engine import InputError, ThermoError
 from thermo_engine.cli import main
 from thermo_engine.workers.cluster import place_workers, start_privately
 from thermo_engine.workers.recipe import Place, Recipe
@@ -160,3 +160,10 @@ def test_each_worker_gets_a_gpu_or_an_even_share_of_the_cores():
     for case in [(gpus, 5), (cpus, 1, "cuda"), (cpus, 3, "cpu", 5)]:
         with pytest.raises(InputError, match="--workers"):
             place(*case)
+
+
+def test_a_ray_that_cannot_be_kept_private_is_not_started(monkeypatch):
+    monkeypatch.delattr("ray._private.node.Node.start_api_server")
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was started"))
+    with pytest.raises(ThermoError, match="--ray-address"):
+        start_privately(1)

@@ -131,6 +131,7 @@ def test_random_weights_fetch_nothing_for_a_known_model_and_no_weights_for_anoth
         ((401, "GatedRepo"), InputError, "is gated.*hf auth login"),
         ((401, "RepoNotFound"), InputError, "check the spelling.*Did you mean Qwen/Qwen3-0.6B"),
         ((404, "RevisionNotFound"), InputError, "no revision 'v2'"),
+        ((429, ""), ThermoError, "limiting requests"),
         ((503, ""), ThermoError, r"cannot be reached \(HTTP 503\)"),
     ],
 )
@@ -154,6 +155,18 @@ def test_no_network_is_not_blamed_on_the_user(hub):
         with pytest.raises(ThermoError, match="check the network") as caught:
             attempt()
         assert caught.type is ThermoError
+
+
+def test_a_proxy_that_drops_the_hubs_headers_is_not_taken_for_a_full_disk(hub, monkeypatch):
+    reply = Handler.reply
+    monkeypatch.setattr(Handler, "reply", lambda self, status, body, _: reply(self, status, body, {}))
+    with pytest.raises(ThermoError, match="check the network"):
+        open_checkpoint(REPO)
+
+
+def test_a_damaged_assets_folder_costs_only_a_request(hub, tmp_path):
+    (tmp_path / "assets").write_text("not a folder")
+    assert open_checkpoint(REPO).revision == COMMIT
 
 
 def test_offline_mode_is_named(hub, monkeypatch):

@@ -173,3 +173,13 @@ def test_a_tokenizer_whose_tokens_are_not_pieces_of_text_is_refused(checkpoint_f
     decoder = {"type": "WordPiece", "prefix": "##", "cleanup": True}
     with pytest.raises(InputError, match=r"decoder \(WordPiece\) is not supported"):
         open_checkpoint(checkpoint_folder(tokenizer={"decoder": decoder}))
+
+
+def test_a_tokenizer_that_panics_or_fails_is_an_input_error(checkpoint_folder):
+    broken = {"normalizer": {"type": "Precompiled", "precompiled_charsmap": ""}}
+    with pytest.raises(InputError, match=r"tokenizer\.json is truncated, damaged"):
+        open_checkpoint(checkpoint_folder("qwen3", tokenizer=broken))
+    no_unknown = {"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "?"}, "added_tokens": []}
+    tokenizer = open_checkpoint(checkpoint_folder("llama", tokenizer=no_unknown)).tokenizer
+    with pytest.raises(InputError, match="tokenizer failed"):
+        tokenizer.encode("b")

@@ -4,6 +4,7 @@ The cache comes first, so a model that has been used before opens with no reques
 taken from the commit's file list, because a failed download does not tell a missing file from a failing mirror.
 """
 
+import errno
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,16 @@ from thermo_engine.checkpoint.source import Source, files_in
 from thermo_engine.errors import InputError, ThermoError
 
 _TIMEOUT_SECONDS = 15
+_DISK_ERRORS = (
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EFBIG,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOTDIR,
+    errno.EEXIST,
+)
 
 
 def hub_source(repo: str, revision: str | None) -> Source:
@@ -43,7 +54,7 @@ def hub_source(repo: str, revision: str | None) -> Source:
 
 
 def _files_of_snapshot(repo: str, snapshot: Path) -> frozenset[str]:
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, TypeError):
         return frozenset(json.loads(_saved_list(repo, snapshot.name).read_text(encoding="utf-8")))
     try:
         return _list_files(repo, snapshot.name)[1]
@@ -55,7 +66,7 @@ def _list_files(repo: str, revision: str | None) -> tuple[str, frozenset[str]]:
     with _explained(repo, revision):
         info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
     commit, files = str(info.sha), sorted(file.rfilename for file in info.siblings or [] if "/" not in file.rfilename)
-    with suppress(OSError):  # A read-only cache only costs this request again.
+    with suppress(OSError, ValueError):  # A read-only or damaged cache only costs this request again.
         _saved_list(repo, commit).write_text(json.dumps(files), encoding="utf-8")
     return commit, frozenset(files)
 
@@ -88,6 +99,12 @@ def _explain(error: BaseException, repo: str, revision: str | None) -> ThermoErr
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     if isinstance(error, errors.GatedRepoError):
         return InputError(f"{repo} is gated; ask for access at https://huggingface.co/{repo}, then `hf auth login`.")
+    if isinstance(error, errors.DisabledRepoError):
+        return InputError(f"{repo} has been disabled on the Hub; use another model, or a local folder.")
+    if status == 429:
+        return ThermoError(
+            f"The Hub is limiting requests (HTTP 429), and {repo} is not fully cached; wait, or run `hf auth login`."
+        )
     if isinstance(error, errors.RevisionNotFoundError):
         return InputError(f"{repo} has no revision {revision!r}; give --revision a branch, tag or commit that exists.")
     if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
@@ -97,7 +114,8 @@ def _explain(error: BaseException, repo: str, revision: str | None) -> ThermoErr
         )
     if isinstance(error, errors.OfflineModeIsEnabled):
         return ThermoError(f"{repo} is not fully cached and HF_HUB_OFFLINE is set; unset it, or give a local folder.")
-    if status is None and isinstance(error, OSError) and not isinstance(error, ConnectionError | TimeoutError):
+    # The client also raises OSError, with no errno, for a download that is cut short and for a proxy's odd reply.
+    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
         return ThermoError(
             f"{repo} could not be saved ({one_line(error)}); free some space or move HF_HOME, and retry."
         )

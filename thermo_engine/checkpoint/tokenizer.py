@@ -5,6 +5,7 @@ from functools import cache
 from itertools import dropwhile
 
 from thermo_engine.checkpoint.chat import ChatTemplate, Messages
+from thermo_engine.checkpoint.fields import one_line
 from thermo_engine.checkpoint.stream import TextStream
 from thermo_engine.checkpoint.vocabulary import Vocabulary
 from thermo_engine.errors import InputError
@@ -52,7 +53,14 @@ class Tokenizer:
             raise InputError(
                 f"The text is not valid Unicode (a lone surrogate at character {error.start + 1}); save it as UTF-8."
             ) from None
-        ids = self._vocabulary.encode(text)
+        try:
+            ids = self._vocabulary.encode(text)
+        except (KeyboardInterrupt, SystemExit, MemoryError):
+            raise
+        except BaseException as error:  # A panic in `tokenizers` is no Exception.
+            raise InputError(
+                f"The model's tokenizer failed on this text ({one_line(error)}); check its files."
+            ) from None
         if (largest := max(ids, default=0)) >= self._size:
             raise InputError(
                 f"The tokenizer gave id {largest}, but the model has only {self._size}; use the model's own tokenizer."

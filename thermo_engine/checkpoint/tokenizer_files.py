@@ -67,7 +67,9 @@ def _vocabulary(source: Source, settings: Mapping[str, Any]) -> Vocabulary:
         raise InputError(f"{source.name}, {file}: {error}") from None
     except ImportError as error:
         raise InputError(f"{source.name} has only {file}; run `pip install sentencepiece` to read it.") from error
-    except Exception as error:  # `tokenizers` raises the base class.
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # `tokenizers` raises a plain Exception, and its Rust panics are not even that.
         raise source.damaged(file, error) from error
 
 

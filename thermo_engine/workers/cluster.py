@@ -56,11 +56,17 @@ def place_workers(nodes: list[dict[str, float]], workers: int, recipe: Recipe) -
 def start_privately(cores: int) -> None:
     # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, which then asks the
     # clouds' metadata services where it is. There is no setting for that, and nothing here needs the process.
-    with (
-        mock.patch("ray._private.node.Node.start_api_server"),
-        mock.patch.dict(os.environ, _PRIVATE),  # For the processes that it starts.
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # For this one, which has read it already.
-    ):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, _PRIVATE))  # For the processes that it starts.
+        try:
+            stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+            # For this process, which has read the environment already.
+            stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        except (AttributeError, ImportError):  # These names are Ray's own, and any release may drop them.
+            raise ThermoError(
+                f"Ray {ray.__version__} cannot be kept to this machine; "
+                "install Ray 2.61, or run `ray start --head` yourself and give --ray-address auto"
+            ) from None
         ray.init(
             "local",
             num_cpus=cores,

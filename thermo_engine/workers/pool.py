@@ -76,7 +76,9 @@ class PoolStream:
             try:
                 with _explained():
                     result: Result = pool.get_next_unordered(_POLL_SECONDS)
-            except TimeoutError:
+            except TimeoutError as error:
+                if isinstance(error, RayTaskError):  # Ray gives a worker's error its own class too.
+                    raise
                 continue
             self._check(result, unreported[result.id])
             yield from _pieces(result)
