@@ -9,7 +9,7 @@ ROOT = Path(thermo_engine.__file__).parent
 # Each part may import from the rows above its own.
 LAYERS = [
     {"errors", "models", "tags"},
-    {"confined", "extras"},
+    {"confined", "extras", "outputs"},
     {"checkpoint", "voting"},
     {"kernels", "tables"},
     {"engine"},

@@ -120,7 +120,22 @@ def test_prompt_may_be_messages_or_token_ids(prompts_in):
 )
 def test_bad_file_is_refused_with_its_place_and_cause(prompts_in, name, content, message):
     with pytest.raises(InputError, match=re.escape(message)):
-        prompts_in(name, content)
+        plain(prompts_in(name, content))
+
+
+def test_a_column_that_is_not_used_cannot_be_wrong(prompts_in):
+    assert prompts_in("p.jsonl", '{"prompt": "a", "answer": {"text": "b"}}')[0].prompt == "a"
+
+
+def test_a_row_over_the_size_limit_is_refused_when_it_spans_lines_or_is_packed(prompts_in, monkeypatch, tmp_path):
+    monkeypatch.setattr(decoding, "MAX_ROW_BYTES", 1 << 20)
+    with pytest.raises(InputError, match="line 3: the row, which may have an open quote, is larger"):
+        prompts_in("p.csv", 'prompt\na\n"' + "b\n" * (1 << 20))
+    with pytest.raises(InputError, match="line 1: the row is larger"):
+        prompts_in("p.txt", "b" * ((1 << 20) + 9) + "\na\n")
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["b" * (3 << 20)]}), tmp_path / "p.parquet")
+    with pytest.raises(InputError, match="a row is larger"):
+        read_prompts("p.parquet")
 
 
 def test_row_over_the_size_limit_is_refused(prompts_in, monkeypatch):

@@ -203,7 +203,7 @@ RESULT = {"prompt": "Hi", "prompt_token_ids": [5], "settings": {"tau_from": "dec
         ({"text": "Hello", "tau": ""}, "`tau` is empty"),
         ({"id": "big", "text": "z q" * 3000}, "prompt big and its trace have"),
         (RESULT | {"traces": [TRACE]}, "give -m the model that made it"),
-        (RESULT | {"traces": [TRACE | {"tau": "x"}]}, "not a result"),
+        (RESULT | {"traces": [TRACE | {"tau": "x"}]}, "trace 1: `tau` must be a number"),
         (None, "is no file, run folder or benchmark"),
     ],
 )

@@ -1,5 +1,7 @@
 import contextlib
+import itertools
 import json
+import re
 
 import numpy as np
 import pytest
@@ -54,6 +56,27 @@ def test_maps_are_read_from_files_as_people_save_them(tmp_path):
     assert parse_taus(str(tmp_path / "map.npy")).tolist() == parse_taus(tmp_path / "MAP.JSON").tolist() == [tau]
 
 
+def test_a_maps_numbers_may_be_text(tmp_path):
+    (tmp_path / "map.json").write_text('\ufeff[["0,9", " 1.1"],\r\n [1, "1e0"]]\r\n\x1a')
+    assert parse_taus(tmp_path / "map.json").tolist() == [[[0.9, 1.1], [1, 1]]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[[1, 1],\n [1 1]]", "line 2: not valid JSON"),
+        ("[1, 1]\n[1, 1]", "line 2: there is more after the end"),
+        ("[[1, 1], [1, null]]", "at [1][1] is None, not a number"),
+        ("[[1, 1], [1]]", "at [1] has the shape [1], but the first row has [2]"),
+        ("[[1, 1], [0, 1]]", "at [1][0] must be a positive number"),
+    ],
+)
+def test_a_bad_map_file_is_refused_with_its_place(tmp_path, text, message):
+    (tmp_path / "map.json").write_text(text)
+    with pytest.raises(InputError, match=r"map\.json.*" + re.escape(message)):
+        parse_taus(tmp_path / "map.json")
+
+
 def test_bad_map_files_are_named(tmp_path):
     np.save(tmp_path / "pickled.npy", np.array([{}], object))
     for name, text in {"empty.npy": "", "cut.json": "[[1,", "object.json": "{}", "deep.json": "[" * 10**5}.items():
@@ -78,6 +101,9 @@ BAD = {
         "0.9:1.1",
         "0.1:2:1e-12",
         "1e999999",
+        "1,05",
+        [1, True],
+        10**400,
         *BAD_ARRAYS,
     ],
     "tau_from": ["end", -1, 1.5, None],
@@ -99,7 +125,9 @@ BAD = {
 }
 
 
-@pytest.mark.parametrize(("name", "value"), [(name, value) for name in BAD for value in BAD[name]], ids=repr)
+@pytest.mark.parametrize(
+    ("name", "value"), [(name, value) for name in BAD for value in BAD[name]], ids=lambda value: repr(value)[:40]
+)
 def test_a_bad_option_is_refused_by_its_flag(name, value):
     with pytest.raises(InputError, match=f"-{name.replace('_', '-')}"):
         Options(**{name: value})
@@ -131,6 +159,11 @@ def test_a_misspelt_option_and_ids_that_collide_are_refused(engine):
         engine.generate("Hi", max_new_tokens=3)
     with pytest.raises(InputError, match="ids"):
         engine.generate_many({1: "a", "1": "b"})
+
+
+def test_endless_prompts_are_refused(engine):
+    with pytest.raises(InputError, match="at most 1,000,000 prompts"):
+        engine.generate_many(itertools.repeat("Hi"))
 
 
 def test_sizes():

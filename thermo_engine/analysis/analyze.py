@@ -9,7 +9,7 @@ from thermo_engine.analysis.fork import analyze_fork
 from thermo_engine.analysis.inquiry import Inquiry, Kind
 from thermo_engine.analysis.quality import analyze_quality
 from thermo_engine.analysis.study import Study, Watcher
-from thermo_engine.evaluation.analyses import Analysis
+from thermo_engine.evaluation.analyses import Analysis, check_room, save_analysis
 
 _ANALYSES = {"entropy": analyze_entropy, "quality": analyze_quality, "cts": analyze_cts, "fork": analyze_fork}
 
@@ -24,4 +24,6 @@ def analyze(kind: Kind, source: str | os.PathLike[str] | None = None, **options:
 
 def run_analysis(inquiry: Inquiry, watch: Watcher) -> Analysis:
     with Study(inquiry, watch) as study:
-        return _ANALYSES[inquiry.kind](study).save(study.out)
+        if not inquiry.overwrite:
+            check_room(study.out, inquiry.kind)
+        return save_analysis(_ANALYSES[inquiry.kind](study), study.out, overwrite=inquiry.overwrite)

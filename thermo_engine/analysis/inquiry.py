@@ -26,6 +26,7 @@ class Inquiry(Setup):
     source: str | os.PathLike[str] | None = None
     prompt: str | None = None
     out: str | os.PathLike[str] | None = None
+    overwrite: bool = False
     limit: int | None = None
     n: int = 1
 

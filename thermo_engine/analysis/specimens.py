@@ -1,15 +1,19 @@
 """The traces under study, as they are read from a run or from a file."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from thermo_engine.api.arrays import as_array
+from thermo_engine.api.results import Result
+from thermo_engine.api.sweeps import LEAST_TAU, MOST_TAU
 from thermo_engine.evaluation.folder import RunFolder
-from thermo_engine.tables import read_rows
+from thermo_engine.tables import PROMPT_COLUMNS, Row, nested_traces, prompt_of, read_rows, settings_of
 
-_COLUMNS = ["text", "prompt", "problem", "question", "messages", "id", "tau", "temperature", "traces"]
+_COLUMNS = ["text", *PROMPT_COLUMNS, "id", "tau", "temperature", "traces"]
 _USUAL = {"tau": 1.0, "temperature": 0.8}
 
 
@@ -54,55 +58,82 @@ def from_run(run: RunFolder, limit: int, n: int, only: str | None) -> list[Speci
     return [found[key] for key in sorted(found)]
 
 
-def holds_traces(file: Path) -> bool:
-    """Rather than prompts. A `.txt` is always prompts, one a line."""
-    row = next(read_rows(file, _COLUMNS, lines_are="prompt"), None)
-    return row is not None and row.has("text", "traces")
+def open_file(file: Path) -> tuple[bool, Iterator[Row]]:
+    """Whether it holds traces rather than prompts, and its rows. A `.txt` is always prompts, one a line."""
+    rows = read_rows(file, _COLUMNS, lines_are="prompt")
+    first = next(rows)
+    return first.has("text", "traces"), chain([first], rows)
 
 
-def from_file(file: Path) -> Iterator[Specimen]:
+def from_rows(rows: Iterable[Row]) -> Iterator[Specimen]:
     """`generate`'s output, or a row for each trace."""
     samples: Counter[tuple[Any, ...]] = Counter()
-    for number, row in enumerate(read_rows(file, _COLUMNS)):
+    for number, row in enumerate(rows):
         id = (row.text("id", "problem_id") or str(number)).strip()
         if row.has("traces"):
-            try:
-                yield from from_result({name: row.value(name) for name in _RESULT} | {"id": id})
-            except (TypeError, ValueError, LookupError, AttributeError) as error:
-                raise row.error(f"not a result of `generate --json` ({error!r})") from None
+            yield from _from_result(row, id)
             continue
         if (text := row.text("text")) is None:
             if row.has("text"):
                 continue
             raise row.missing("text")
-        tau, temperature = row.number("tau"), row.number("temperature")
-        if tau is None and row.has("tau"):
-            raise row.missing("tau")
-        if tau is not None and tau <= 0:
-            raise row.error(f"`tau` must be positive, not {tau:g}")
-        chat, sample = row.value("prompt", "messages"), samples[id, tau, temperature]
-        prompt = chat if isinstance(chat, list) else row.text("prompt", "problem", "question")
+        tau, temperature = _tau(row), row.number("temperature")
+        sample = samples[id, tau, temperature]
         samples[id, tau, temperature] += 1
-        yield Specimen(id=id, prompt=prompt, text=text, tau=tau or 1.0, temperature=temperature, sample=sample)
+        yield Specimen(id=id, prompt=prompt_of(row), text=text, tau=tau, temperature=temperature, sample=sample)
 
 
-_RESULT = ("prompt", "prompt_token_ids", "settings", "traces")
+def from_result(result: Result) -> Iterator[Specimen]:
+    return _from_result(Row(f"prompt {result.id}", result.to_dict().items()), result.id)
 
 
-def from_result(result: dict[str, Any]) -> list[Specimen]:
-    shared = {"id": result["id"], "prompt": result["prompt"], "prompt_ids": result["prompt_token_ids"]}
-    return [
-        Specimen(
-            **shared,
-            **{name: trace[name] for name in ("text", "sample", "token_ids")},
-            tau=float(trace["tau"]),
-            temperature=float(trace["temperature"]),
-            tau_map=trace.get("tau_map"),
-            tau_from=result["settings"]["tau_from"],
-        )
-        for trace in result["traces"]
-        if trace["token_ids"]
-    ]
+def _from_result(row: Row, id: str) -> Iterator[Specimen]:
+    prompt, prompt_ids = prompt_of(row), _token_ids(row, "prompt_token_ids")
+    for trace in nested_traces(row):
+        if (token_ids := _token_ids(trace, "token_ids")) is None:
+            raise trace.error("not a result of `generate --json`: it has no `token_ids`")
+        if token_ids:
+            yield Specimen(
+                id=id,
+                prompt=prompt,
+                prompt_ids=prompt_ids,
+                text=trace.verbatim("text"),
+                token_ids=token_ids,
+                sample=trace.count("sample") or 0,
+                tau=_tau(trace),
+                tau_map=_tau_map(trace),
+                temperature=trace.number("temperature"),
+                tau_from=_tau_from(settings_of(row)),
+            )
+
+
+def _tau(row: Row) -> float:
+    tau = row.number("tau")
+    if tau is None and row.has("tau"):
+        raise row.missing("tau")
+    if tau is not None and not LEAST_TAU <= tau <= MOST_TAU:
+        raise row.error(f"`tau` must be positive, from {LEAST_TAU:g} to {MOST_TAU:g}, not {tau:g}")
+    return tau or 1.0
+
+
+def _tau_map(row: Row) -> list[list[float]] | None:
+    if (given := row.value("tau_map")) is None:
+        return None
+    tau_map: list[list[float]] = (values := as_array(given, f"{row.where}: `tau_map`", "a map")).tolist()
+    if values.ndim != 2:
+        raise row.error("`tau_map` must be a [layers, heads] map")
+    return tau_map
+
+
+def _tau_from(settings: Row) -> str | int | None:
+    return name if (name := settings.text("tau_from")) in (None, "decode", "prompt") else settings.count("tau_from")
+
+
+def _token_ids(row: Row, name: str) -> list[int] | None:
+    ids = row.value(name)
+    if ids is None or (isinstance(ids, list) and all(type(token) is int and token >= 0 for token in ids)):
+        return ids
+    raise row.error(f"`{name}` must be a list of token ids")
 
 
 def varying(specimens: list[Specimen], field: str, held: str) -> dict[float, list[int]]:

@@ -19,7 +19,7 @@ from thermo_engine.evaluation.analyses import analysis_folder
 from thermo_engine.evaluation.benchmarks import BENCHMARKS, load_problems
 from thermo_engine.evaluation.folder import TRACES, RunFolder
 from thermo_engine.evaluation.planning import folder_hash
-from thermo_engine.tables import read_prompts
+from thermo_engine.tables import prompts_in
 from thermo_engine.voting import Task
 
 if TYPE_CHECKING:
@@ -49,12 +49,15 @@ class Study:
             path = path.parent  # Its rows alone lack their prompts and their maps.
         if path and str(inquiry.source).lower() in BENCHMARKS and not RunFolder(path).exists():
             path = None  # A folder of that name may be the last analysis's --out.
-        if path and not os.path.exists(path):
+        if path and inquiry.source != "-" and not os.path.exists(path):
             raise InputError(f"{inquiry.source} is no file, run folder or benchmark ({', '.join(BENCHMARKS)})")
         self._run = RunFolder(path) if path and path.is_dir() else None
         self._manifest = self._run.manifest() if self._run else None
         self._file = None if self._run else path
-        self._recorded = bool(self._run or (self._file and specimens.holds_traces(self._file)))
+        holds_traces, rows = specimens.open_file(self._file) if self._file else (False, ())
+        self._recorded = bool(self._run) or holds_traces
+        self._file_traces = list(specimens.from_rows(rows)) if holds_traces else []
+        self._file_prompts = [] if holds_traces else prompts_in(rows)
         self._engine: Host | None = None
         self._used: dict[str, Any] = {}  # The model and back end, if one was opened.
         self._studied: dict[str, Any] = {}
@@ -130,7 +133,7 @@ class Study:
         if self._run:
             found = specimens.from_run(self._run, inquiry.limit or DEFAULT_LIMIT, inquiry.n, inquiry.id)
         elif self._recorded and self._file:
-            found = list(specimens.from_file(self._file))
+            found = self._file_traces
             ids = set(self._chosen([*dict.fromkeys(specimen.id for specimen in found)], None))
             found = [specimen for specimen in found if specimen.id in ids]
         else:
@@ -182,7 +185,7 @@ class Study:
         inquiry = self.inquiry
         prompts: dict[str, Any] = {"0": inquiry.prompt}
         if self._file:
-            prompts = {row.id: row.prompt for row in read_prompts(self._file)}
+            prompts = {row.id: row.prompt for row in self._file_prompts}
         elif inquiry.source is not None:
             prompts = {
                 p.id: p.prompt for p in load_problems(inquiry.source, seed=inquiry.seed, raw=inquiry.raw).problems
@@ -197,7 +200,7 @@ class Study:
         with self.engine.run(jobs) as stream:
             for event in stream:
                 if isinstance(event, Result):  # Sweeps may have a variant in common.
-                    found |= {(*s.label().values(), str(s.tau_map)): s for s in specimens.from_result(event.to_dict())}
+                    found |= {(*s.label().values(), str(s.tau_map)): s for s in specimens.from_result(event)}
                 elif event.trace:
                     self.watch("Generating", done := done + 1, total)
         return list(found.values())

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +26,8 @@ from thermo_engine.engine.runner import Runner, memory_advice
 from thermo_engine.errors import InputError
 from thermo_engine.kernels.choice import choose_backend
 from thermo_engine.voting import Equivalence
+
+MOST_PROMPTS = 1_000_000  # Of one call, so that an endless iterator is refused.
 
 
 class Engine:
@@ -88,7 +91,9 @@ class Engine:
         """Like `generate_many`, but yields pieces too. Every prompt is checked before any starts."""
         if isinstance(prompts, str):
             raise InputError("give a list of prompts, or pass one prompt to generate or stream")
-        pairs = list(prompts.items() if isinstance(prompts, Mapping) else enumerate(prompts))
+        pairs = list(islice(prompts.items() if isinstance(prompts, Mapping) else enumerate(prompts), MOST_PROMPTS + 1))
+        if len(pairs) > MOST_PROMPTS:
+            raise InputError(f"one call takes at most {MOST_PROMPTS:,} prompts; make several")
         if len(by_id := {str(id): prompt for id, prompt in pairs}) < len(pairs):
             raise InputError("two prompts have ids that are the same as text; give each its own")
         return self._run(make_jobs(self._checkpoint, by_id, Options.from_keywords(options)))

@@ -1,5 +1,6 @@
 """A prompt and its options, turned into token ids and variants. It needs no weights, so bad input is refused early."""
 
+import math
 from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from thermo_engine.api.arrays import Values
+from thermo_engine.api.checks import brief
 from thermo_engine.api.options import Options
-from thermo_engine.api.sweeps import Values
 from thermo_engine.checkpoint import Checkpoint, ModelConfig
 from thermo_engine.engine.reply import is_thinking
 from thermo_engine.engine.tau import TauMap, digest
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, PromptTooLong
 from thermo_engine.tags import THINK_OPEN
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -61,15 +63,18 @@ class Job:
         return [int.from_bytes(key, "little", signed=True) for key in keys]
 
 
-def make_jobs(checkpoint: Checkpoint, prompts: Mapping[str, Prompt], options: Options) -> list[Job]:
-    """`prompts` is by id."""
+def make_jobs(
+    checkpoint: Checkpoint, prompts: Mapping[str, Prompt], options: Options, places: Mapping[str, str] | None = None
+) -> list[Job]:
+    """`prompts` is by id, and so are the `places` in a file that they come from."""
     variants = _variants(options, checkpoint.config)
     jobs = []
     for id, prompt in prompts.items():
         try:
             jobs.append(_job(checkpoint, id, prompt, options, variants))
         except InputError as error:
-            raise InputError(f"prompt {id}: {error}" if len(prompts) > 1 else str(error)) from None
+            place = f"{places[id]}: " if places else f"prompt {id}: " if len(prompts) > 1 else ""
+            raise type(error)(f"{place}{error}") from None
     return jobs
 
 
@@ -95,14 +100,14 @@ def tau_maps(taus: Values, config: ModelConfig) -> list[TauMap]:
 
 
 def checked_token_ids(ids: Any, config: ModelConfig) -> list[int]:
-    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    ids = _as_list(ids, config)
     if not isinstance(ids, Sequence) or isinstance(ids, str | bytes) or not ids:
         raise InputError("token ids must be a list of whole numbers that is not empty")
     if len(ids) > config.max_positions:
         raise _too_long(f"{len(ids):,} tokens", config)
     for token in ids:
         if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < config.vocab:
-            raise InputError(f"token ids must be whole numbers from 0 to {config.vocab - 1}, not {str(token)[:40]}")
+            raise InputError(f"token ids must be whole numbers from 0 to {config.vocab - 1}, not {brief(token)}")
     return [int(token) for token in ids]
 
 
@@ -121,13 +126,14 @@ def _variants(options: Options, config: ModelConfig) -> list[Variant]:
 
 def _job(checkpoint: Checkpoint, id: str, prompt: Any, options: Options, variants: list[Variant]) -> Job:
     config, tokenizer = checkpoint.config, checkpoint.tokenizer
-    prompt = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt) if isinstance(prompt, tuple) else prompt
+    prompt = list(prompt) if isinstance(prompt, tuple) else _as_list(prompt, config)
     if not isinstance(prompt, str | list) or (
         isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     ):
         raise InputError(
             "a prompt is text, a list of chat messages or a list of token ids; for several, see generate_many"
         )
+    _check_characters(_characters([prompt, options.system, options.prefix], config), config)
     if not (prompt.strip() if isinstance(prompt, str) and not options.raw else prompt):
         raise InputError("the prompt is empty")
 
@@ -138,8 +144,7 @@ def _job(checkpoint: Checkpoint, id: str, prompt: Any, options: Options, variant
         text, tokens = tokenizer.decode(prompt[-len(THINK_OPEN) - 4 :]), prompt + tokenizer.encode(options.prefix)
     else:
         text = _render(checkpoint, prompt, options)
-        if len(text) > _MOST_CHARACTERS_PER_TOKEN * config.max_positions:
-            raise _too_long(f"{len(text):,} characters", config)
+        _check_characters(len(text), config)
         tokens = (tokenizer.encode_raw if options.raw else tokenizer.encode)(text + options.prefix)
     if not tokens:
         raise InputError("the prompt has no tokens")
@@ -167,7 +172,31 @@ def _render(checkpoint: Checkpoint, prompt: str | list[Any], options: Options) -
     return checkpoint.tokenizer.render_chat(messages, think=options.think)
 
 
+def _as_list(given: Any, config: ModelConfig) -> Any:
+    """An array or a tensor as a list. Anything else is left as it is."""
+    if (size := math.prod(getattr(given, "shape", ()))) > config.max_positions:
+        raise _too_long(f"{size:,} tokens", config)
+    return given.tolist() if hasattr(given, "tolist") else given
+
+
+def _characters(texts: Any, config: ModelConfig, depth: int = 0) -> int:
+    """Of all the text in some prompts, down to a message's parts. A list longer than the context is refused unread."""
+    if isinstance(texts, str):
+        return len(texts)
+    if depth > 4 or not isinstance(texts, list | tuple | Mapping):
+        return 0
+    if len(texts) > config.max_positions and depth:
+        raise _too_long(f"{len(texts):,} {'tokens' if type(next(iter(texts))) is int else 'parts'}", config)
+    items = texts.values() if isinstance(texts, Mapping) else texts
+    return sum(_characters(item, config, depth + 1) for item in items if type(item) is not int)
+
+
+def _check_characters(count: int, config: ModelConfig) -> None:
+    if count > _MOST_CHARACTERS_PER_TOKEN * config.max_positions:
+        raise _too_long(f"{count:,} characters", config)
+
+
 def _too_long(size: str, config: ModelConfig) -> InputError:
-    return InputError(
+    return PromptTooLong(
         f"the prompt has {size}, and this model's context holds {config.max_positions:,} tokens; shorten it"
     )

@@ -8,8 +8,9 @@ from difflib import get_close_matches
 from numbers import Integral
 from typing import Any, Literal, Self, get_args
 
+from thermo_engine.api.arrays import Values
 from thermo_engine.api.checks import brief, one_of, real_number, whole_number
-from thermo_engine.api.sweeps import Values, parse_taus, parse_temperatures
+from thermo_engine.api.sweeps import parse_taus, parse_temperatures
 from thermo_engine.errors import InputError
 from thermo_engine.voting import EarlyStop, Task, VoteRule
 
@@ -61,7 +62,7 @@ class Options:
             "tau_from": _tau_from(self.tau_from),
             "n": whole_number(self.n, "-n", 1, MOST_TRACES),
             "top_p": real_number(self.top_p, "--top-p", 0, 1, open_below=True),
-            "top_k": max(whole_number(self.top_k or 0, "--top-k", -1), 0),
+            "top_k": max(whole_number(0 if self.top_k is None else self.top_k, "--top-k", -1), 0),
             "min_p": real_number(self.min_p, "--min-p", 0, 1),
             "repetition_penalty": real_number(self.repetition_penalty, "--repetition-penalty", 0.001, 1000),
             "max_tokens": None if self.max_tokens is None else whole_number(self.max_tokens, "--max-tokens", 1),

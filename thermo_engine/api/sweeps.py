@@ -1,21 +1,19 @@
 """Reads the forms in which τ and the sampling temperature are given: a number, a list, a range, or maps."""
 
-import json
 import os
+import re
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from thermo_engine.api.arrays import Values, as_array, at, read_array
+from thermo_engine.api.checks import brief
 from thermo_engine.errors import InputError
-from thermo_engine.tables import read_text
-
-Values = NDArray[np.float64]
 
 MOST_VALUES = 4096  # In one sweep.
-MOST_MAP_BYTES = 64 << 20
+_MOST_CHARACTERS = 64 * MOST_VALUES
 LEAST_TAU, MOST_TAU = 1e-4, 1e4
 MOST_TEMPERATURE = 1e4
 
@@ -25,36 +23,54 @@ _MAP_FORMS = "a number, a list of numbers, a [layers, heads] map or a list of su
 
 def parse_taus(given: Any) -> Values:
     """[variants] for plain numbers, or [variants, layers or 1, heads or 1] for maps."""
-    if isinstance(given, os.PathLike) or (isinstance(given, str) and given.lower().endswith((".json", ".npy"))):
-        values = _as_array(_read_map(Path(given).expanduser()), f"--tau file {given}", _MAP_FORMS)
+    source = "--tau"
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and given[-5:].lower().endswith((".json", ".npy"))):
+        source = f"--tau file {given}"
+        if "\0" in source:
+            raise InputError(f"--tau {brief(given)} is not the name of a file")
+        values = read_array(Path(os.path.expanduser(given)), source, _MAP_FORMS)
     elif isinstance(given, str):
-        values = _parse_text(given, "--tau", f"{_FORMS}, or a .json or .npy file of maps")
+        values = _parse_text(given, source, f"{_FORMS}, or a .json or .npy file of maps")
     else:
-        values = _as_array(given, "--tau", _MAP_FORMS)
-    if values.ndim > 3:
-        raise InputError(f"--tau has {values.ndim} dimensions; give {_MAP_FORMS}")
-    values = values[None] if values.ndim in (0, 2) else values
-    return _within(values, "--tau", LEAST_TAU, MOST_TAU, "a positive number")
+        values = _as_sweep(given, source, _MAP_FORMS)
+    _check_range(values, source, LEAST_TAU, MOST_TAU, "a positive number")
+    return _counted(values[None] if values.ndim in (0, 2) else values, source)
 
 
 def parse_temperatures(given: Any) -> Values:
     flag = "--temperature"
-    values = _parse_text(given, flag, _FORMS) if isinstance(given, str) else _as_array(given, flag, _FORMS)
+    values = _parse_text(given, flag, _FORMS) if isinstance(given, str) else _as_sweep(given, flag, _FORMS)
     if values.ndim > 1:
         raise InputError(f"{flag} must be {_FORMS}")
-    return _within(np.atleast_1d(values), flag, 0, MOST_TEMPERATURE, "a number")
+    _check_range(values, flag, 0, MOST_TEMPERATURE, "a number")
+    return _counted(np.atleast_1d(values), flag)
 
 
-def _within(values: Values, flag: str, least: float, most: float, kind: str) -> Values:
+def _as_sweep(given: Any, flag: str, forms: str) -> Values:
+    if isinstance(given, list | tuple | range) and len(given[: MOST_VALUES + 1]) > MOST_VALUES:
+        raise InputError(f"{flag} has more than {MOST_VALUES:,} values")
+    return as_array(given, flag, forms)
+
+
+def _check_range(values: Values, source: str, least: float, most: float, kind: str) -> None:
+    if not (within := (values >= least) & (values <= most)).all():
+        place = tuple(map(int, np.unravel_index(np.argmin(within), values.shape)))
+        where = at(place) if values.ndim > 1 else ""
+        raise InputError(f"{source}{where} must be {kind} from {least:g} to {most:g}, not {values[place]:g}")
+
+
+def _counted(values: Values, source: str) -> Values:
     if values.size == 0 or len(values) > MOST_VALUES:
-        raise InputError(f"{flag} must have 1 to {MOST_VALUES:,} values, not {len(values) if values.size else 0:,}")
-    if (outside := values[~((values >= least) & (values <= most))]).size:
-        raise InputError(f"{flag} must be {kind} from {least:g} to {most:g}, not {outside[0]:g}")
+        raise InputError(f"{source} must have 1 to {MOST_VALUES:,} values, not {len(values) if values.size else 0:,}")
     return values
 
 
 def _parse_text(text: str, flag: str, forms: str) -> Values:
     """In decimal arithmetic, so that a range meets its end and 0.9 + 0.02 is 0.92."""
+    if len(text) > _MOST_CHARACTERS:
+        raise InputError(f"{flag} is longer than any list of {MOST_VALUES:,} values, which is the limit")
+    if comma := re.search(r"(?<![\d.])\d{1,9},0\d{1,9}(?![\d.])", text):
+        raise InputError(f"{flag} has {comma[0]}, but commas separate values; write {comma[0].replace(',', '.')}")
     values: list[float] = []
     for part in text.strip().removeprefix("[").removesuffix("]").split(","):
         try:
@@ -66,40 +82,10 @@ def _parse_text(text: str, flag: str, forms: str) -> Values:
         first, last, step = numbers if len(numbers) == 3 else (numbers[0], numbers[0], Decimal(1))
         if step <= 0 or last < first:
             raise InputError(
-                f"{flag} {part} must be FIRST:LAST:STEP with FIRST ≤ LAST and STEP > 0, as in 0.9:1.1:0.02"
+                f"{flag} {part[:80]} must be FIRST:LAST:STEP with FIRST ≤ LAST and STEP > 0, as in 0.9:1.1:0.02"
             )
         count = int((last - first) / step) + 1
         if len(values) + count > MOST_VALUES:
             raise InputError(f"{flag} {text[:80]} has more than {MOST_VALUES:,} values; use a larger step")
         values += [float(first + step * index) for index in range(count)]
     return np.array(values)
-
-
-def _as_array(given: Any, source: str, forms: str) -> Values:
-    if isinstance(given, range) and len(given) > MOST_VALUES:
-        raise InputError(f"{source} has more than {MOST_VALUES:,} values")
-    if "bfloat16" in str(getattr(given, "dtype", "")):
-        raise InputError(f"{source} is in bfloat16, which turns 1.02 into 1.0234; give it in float32")
-    try:
-        values = np.asarray(given.detach().cpu().numpy() if hasattr(given, "detach") else given)
-        if values.dtype.kind in "fiuU":
-            # Through its shortest decimal form, a float32 0.9 becomes 0.9 rather than 0.89999998.
-            return (values.astype(str) if values.dtype == np.float32 else values).astype(np.float64)
-    except (ValueError, TypeError):
-        pass
-    raise InputError(f"{source} must be {forms}, with rows of equal length")
-
-
-def _read_map(path: Path) -> Any:
-    try:
-        if path.stat().st_size > MOST_MAP_BYTES:
-            raise InputError(f"--tau file {path} is larger than {MOST_MAP_BYTES >> 20} MiB")
-        if path.suffix.lower() == ".npy":
-            return np.array(np.lib.format.open_memmap(path, mode="r"))
-        return json.loads(read_text(path))
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"--tau file {path} cannot be read: {error.strerror}") from error
-    except (ValueError, EOFError, RecursionError) as error:
-        raise InputError(f"--tau file {path} is not a JSON or NumPy array of numbers: {error}") from error

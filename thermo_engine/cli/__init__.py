@@ -3,16 +3,43 @@
 import io
 import os
 import sys
-from typing import Annotated
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
 
 import typer
 from rich.text import Text
+from typer.core import TyperGroup
 
 from thermo_engine.cli import analyze, check, eval, generate, grade, report, serve, vote
 from thermo_engine.cli.terminal import safe, stderr
 from thermo_engine.errors import InputError, ThermoError
 
+
+class _Commands(TyperGroup):
+    """Typer's own errors repeat what was typed, which may be a pasted prompt with control characters in it."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _made_safe():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _made_safe():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _made_safe() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(message := getattr(error, "message", None), str):
+            vars(error)["message"] = safe(message).plain
+        raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -56,11 +83,17 @@ def main() -> None:
         finally:
             sys.stdout.flush()  # here, where a closed pipe can still be handled
     except ThermoError as error:
-        stderr.print(Text.assemble(("error: ", "bold red"), safe(" ".join(str(error).splitlines()))))
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except MemoryError:
+        _fail("there is not enough memory; ask for less at once, or lower --kv-cache", 1)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:
         # Python flushes once more as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
+
+
+def _fail(message: str, status: int) -> None:
+    stderr.print(Text.assemble(("error: ", "bold red"), safe(" ".join(message.splitlines()))))
+    sys.exit(status)

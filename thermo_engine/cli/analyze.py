@@ -27,6 +27,7 @@ def analyze(
     out: Annotated[
         str | None, flag(None, "Where analysis/ is written.", metavar="FOLDER", show_default="the run")
     ] = None,
+    overwrite: Annotated[bool, flag(None, "Keep no copy of the last analysis of this kind.", "--overwrite")] = False,
     limit: Annotated[int | None, flag(None, "Take this many prompts.", show_default="20, or a whole file")] = None,
     as_json: Annotated[bool, flag(None, "Print JSON.", "--json")] = False,
     attention_top: Annotated[

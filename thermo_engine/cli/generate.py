@@ -1,6 +1,5 @@
 """`thermo-engine generate`: its flags, and the checks that come before a model is loaded."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +9,7 @@ from thermo_engine.api.setup import Setup
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import PROMPT, SAMPLING, flag
 from thermo_engine.errors import InputError
+from thermo_engine.outputs import check_output
 from thermo_engine.tables import read_prompts, read_text
 from thermo_engine.voting import VoteRule
 
@@ -67,33 +67,24 @@ def generate(
     from thermo_engine.workers import open_engines
 
     options, setup = flags.given(Options, context), flags.given(Setup, context)
-    prompts = _prompts(prompt, input)
+    prompts, places = _prompts(prompt, input)
     if workers is not None and input is None:
         raise InputError("--workers shares out the prompts of --input FILE; one prompt runs on one engine")
     if output:
-        _check_output(output, overwrite)
+        check_output(output, "--output", overwrite=overwrite)
     checkpoint = setup.open_checkpoint(model)
-    jobs = make_jobs(checkpoint, prompts, options)
+    jobs = make_jobs(checkpoint, prompts, options, places)
     with open_engines(checkpoint, setup, workers, ray_address) as engine:
-        run_jobs(engine, jobs, output=output, as_json=as_json, titled=input is not None)
+        run_jobs(engine, jobs, output=output, overwrite=overwrite, as_json=as_json, titled=input is not None)
 
 
-def _prompts(prompt: str | None, file: Path | None) -> dict[str, Any]:
+def _prompts(prompt: str | None, file: Path | None) -> tuple[dict[str, Any], dict[str, str]]:
+    """The prompts by id, and their places in the file."""
     if prompt is not None and file is not None:
         raise InputError("give a PROMPT or --input FILE, not both")
     if file is not None:
-        return {row.id: row.prompt for row in read_prompts(file)}
+        rows = read_prompts(file)
+        return {row.id: row.prompt for row in rows}, {row.id: row.where for row in rows}
     if prompt is None:
         raise InputError("give a PROMPT, - to read one from standard input, or --input FILE")
-    return {"0": read_text(Path("-")).removesuffix("\n").removesuffix("\r") if prompt == "-" else prompt}
-
-
-def _check_output(file: Path, overwrite: bool) -> None:
-    if file.is_dir():
-        raise InputError(f"--output {file} is a folder; name a file")
-    if file.is_file() and file.stat().st_size and not overwrite:
-        raise InputError(f"--output {file} exists; name another file, or add --overwrite")
-    if not file.parent.is_dir():
-        raise InputError(f"--output {file} is in a folder that does not exist; create {file.parent}")
-    if not os.access(file if file.exists() else file.parent, os.W_OK):
-        raise InputError(f"--output {file} cannot be written: permission denied")
+    return {"0": read_text(Path("-")).removesuffix("\n").removesuffix("\r") if prompt == "-" else prompt}, {}

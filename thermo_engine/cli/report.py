@@ -25,6 +25,7 @@ def report(
     export: Annotated[
         Path | None, flag(None, "Also write each table here, as CSV and as Markdown.", metavar="FOLDER")
     ] = None,
+    overwrite: Annotated[bool, flag(None, "Let --html and --export replace files.", "--overwrite")] = False,
     problem: Annotated[str | None, flag(None, "Print this problem's traces instead.", metavar="ID")] = None,
     as_json: Annotated[bool, flag(None, "Print JSON.", "--json")] = False,
 ) -> None:
@@ -38,9 +39,9 @@ def report(
         return
     made = Report(*runs)
     if html:
-        made.save_html(html)
+        made.save_html(html, overwrite=overwrite)
     if export:
-        made.export(export)
+        made.export(export, overwrite=overwrite)
     print_report(made, as_json)
     for path in filter(None, (html, export)):
         stderr.print(safe(f"Wrote {path}", "dim"))

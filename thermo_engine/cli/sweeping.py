@@ -1,6 +1,7 @@
 """Runs `generate`'s jobs: results go out as they come, and Ctrl-C ends the traces but keeps what there is."""
 
 import contextlib
+import errno
 import json
 import signal
 import threading
@@ -17,13 +18,16 @@ from thermo_engine.cli.display import print_result
 from thermo_engine.cli.live import LiveProgress
 from thermo_engine.cli.terminal import print_json, warn
 from thermo_engine.errors import ThermoError
+from thermo_engine.outputs import has_content
 
 if TYPE_CHECKING:
     from thermo_engine.api.host import Host
     from thermo_engine.workers.pool import WorkerPool
 
 
-def run_jobs(engine: "Host | WorkerPool", jobs: list[Job], *, output: Path | None, as_json: bool, titled: bool) -> None:
+def run_jobs(
+    engine: "Host | WorkerPool", jobs: list[Job], *, output: Path | None, overwrite: bool, as_json: bool, titled: bool
+) -> None:
     endings: Counter[str] = Counter()
     limits: set[str] = set()  # What cut traces off, and the way out.
     shown, file, by_id = 0, None, {job.id: job for job in jobs}
@@ -35,7 +39,7 @@ def run_jobs(engine: "Host | WorkerPool", jobs: list[Job], *, output: Path | Non
                 live.add(event)
                 continue
             if output:
-                file = _write(output, file, event, stack)
+                file = _write(output, overwrite, file, event, stack)
             with live.paused(event):
                 if as_json:
                     print_json(event.to_dict())
@@ -68,9 +72,11 @@ def _limit(job: Job, result: Result) -> str:
     return "the model's context is full" if job.fills_context else f"raise --max-tokens from {job.max_tokens}"
 
 
-def _write(path: Path, file: TextIO | None, result: Result, stack: contextlib.ExitStack) -> TextIO:
+def _write(path: Path, overwrite: bool, file: TextIO | None, result: Result, stack: contextlib.ExitStack) -> TextIO:
     """The file is opened for the first result, so that a run that fails before then destroys nothing."""
     try:
+        if file is None and not overwrite and has_content(path):
+            raise FileExistsError(errno.EEXIST, "another program has written it since this run began")
         file = file or stack.enter_context(path.open("w", encoding="ascii"))
         print(json.dumps(result.to_dict()), file=file, flush=True)
     except OSError as error:

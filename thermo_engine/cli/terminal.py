@@ -51,6 +51,7 @@ def print_table(
     console: Console, headers: Sequence[str], rows: Iterable[Sequence[str | Text]], numeric: Sequence[str] = ()
 ) -> None:
     """Fitted to a terminal; in a pipe, aligned plain text with every cell whole. `numeric` columns align right."""
+    headers, numeric = ([safe(name, one_line=True).plain for name in names] for names in (headers, numeric))
     cells = [[cell if isinstance(cell, Text) else safe(cell, one_line=True) for cell in row] for row in rows]
     if console.is_terminal:
         table = Table(box=None, pad_edge=False, header_style="dim")
@@ -92,4 +93,4 @@ def print_vote(console: Console, vote: Vote) -> None:
         print_table(console, ["answer", "votes", "share", ""], rows, numeric=["votes", "share"])
     answer = Text("none", "yellow") if vote.answer is None else safe(vote.answer, "bold green", one_line=True)
     console.print(Text.assemble(("Answer: ", "bold"), answer))
-    console.print(Text(vote.reason, "dim"))
+    console.print(safe(vote.reason, "dim"))

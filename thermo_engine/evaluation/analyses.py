@@ -1,12 +1,15 @@
 """An analysis as it is stored beside a run, and as `report` shows it."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from thermo_engine.errors import InputError, ThermoError
 from thermo_engine.evaluation.folder import RunFolder
+from thermo_engine.outputs import has_content, would_be_lost
 
 FORMAT_VERSION = 1
 TITLES = {
@@ -36,17 +39,41 @@ class Analysis:
         """What `analyze --json` prints: all but `data`."""
         return {"format_version": FORMAT_VERSION} | {name: getattr(self, name) for name in _BRIEF}
 
-    def save(self, run: Path) -> Self:
-        """Replaces the last analysis of its kind. The JSON comes last, since it is what readers look for."""
-        contents = {".png": self.figure} | ({".html": self.page.encode(errors="replace")} if self.page else {})
-        contents[".json"] = json.dumps(self.to_dict() | {"data": self.data}, allow_nan=False).encode()
-        folder = RunFolder(analysis_folder(run))
-        try:
-            for suffix, content in contents.items():
-                folder.replace(self.kind + suffix, [content])
-        except OSError as error:
-            raise ThermoError(f"cannot write to {folder.path}: {error.strerror}") from None
-        return replace(self, files=tuple(folder.path / (self.kind + suffix) for suffix in contents))
+
+def save_analysis(analysis: Analysis, run: Path, *, overwrite: bool) -> Analysis:
+    """The JSON comes last, since it is what readers look for."""
+    contents = {".png": analysis.figure} | ({".html": analysis.page.encode(errors="replace")} if analysis.page else {})
+    contents[".json"] = json.dumps(analysis.to_dict() | {"data": analysis.data}, allow_nan=False).encode()
+    folder = RunFolder(analysis_folder(run))
+    files = {folder.path / (analysis.kind + suffix): content for suffix, content in contents.items()}
+    try:
+        if not overwrite and any(would_be_lost(file, content) for file, content in files.items()):
+            _set_aside(_files(run, analysis.kind))
+        for file, content in files.items():
+            folder.replace(file.name, [content])
+    except OSError as error:
+        raise ThermoError(f"cannot write to {folder.path}: {error.strerror}") from None
+    return replace(analysis, files=tuple(files))
+
+
+def check_room(run: Path, kind: str) -> None:
+    """An earlier analysis will be set aside, but a file of someone else's is not ours to move."""
+    files = _files(run, kind)
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        if not files or json.loads((analysis_folder(run) / f"{kind}.json").read_bytes())["kind"] == kind:
+            return
+    raise InputError(f"{files[0]} exists, and is not part of an analysis; give another --out, or add --overwrite")
+
+
+def _files(run: Path, kind: str) -> list[Path]:
+    return list(filter(has_content, (analysis_folder(run) / (kind + end) for end in (".json", ".png", ".html"))))
+
+
+def _set_aside(files: list[Path]) -> None:
+    names = (files[0].parent / "earlier" / f"{files[0].stem}-{number}" for number in count(1))
+    (folder := next(name for name in names if not name.exists())).mkdir(parents=True)
+    for file in files:
+        file.rename(folder / file.name)
 
 
 _BRIEF = ("kind", "settings", "summary", "tables")
@@ -68,7 +95,7 @@ def read_analyses(run: Path) -> list[Analysis]:
             found.append(Analysis(**parts, figure=path.with_suffix(".png").read_bytes(), page=html))
         except InputError:
             raise
-        except (OSError, ValueError, LookupError, TypeError) as error:
+        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise InputError(f"{path} or its figure is damaged ({error}); delete it, or run analyze again") from None
     return found
 

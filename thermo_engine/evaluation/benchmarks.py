@@ -97,7 +97,7 @@ def _fetch(benchmark: Benchmark) -> Path:
 
 def _own_file(name: str | os.PathLike[str], data: object) -> Path:
     file = Path(name).expanduser()
-    if not file.is_file():
+    if os.fspath(name) != "-" and (not os.path.exists(file) or file.is_dir()):
         close = get_close_matches(str(name).lower(), BENCHMARKS, 1)
         raise InputError(
             f"{os.fspath(name)!r} is neither a file nor a benchmark ({', '.join(BENCHMARKS)})"
@@ -109,11 +109,10 @@ def _own_file(name: str | os.PathLike[str], data: object) -> Path:
 
 
 def _from_prompts(file: Path) -> Iterator[Problem]:
-    rows = read_rows(file, [*_COLUMNS["math"], "messages", "id"], lines_are="prompt")
-    for prompt, row in zip(read_prompts(file), rows, strict=True):
-        if prompt.gold is None:
-            raise row.missing("answer", "gold")
-        yield Problem(prompt.id, prompt.prompt, prompt.gold, _level(row))
+    for prompt in read_prompts(file):
+        if (gold := prompt.gold) is None:
+            raise prompt.row.missing("answer", "gold")
+        yield Problem(prompt.id, prompt.prompt, gold, _level(prompt.row))
 
 
 def _from_rows(file: Path, task: GradedTask, id_column: str | None, seed: int) -> Iterator[Problem]:
@@ -157,4 +156,10 @@ def _instructed(problem: Problem, instruction: str | None) -> Problem:
         return replace(problem, prompt=f"{prompt}\n\n{instruction}")
     if not isinstance(last := prompt[-1], dict):
         raise InputError(f"problem {problem.id} is given as token ids; leave out --instruction")
-    return replace(problem, prompt=[*prompt[:-1], last | {"content": f"{last['content']}\n\n{instruction}"}])
+    content = last["content"]
+    content = (
+        f"{content}\n\n{instruction}"
+        if isinstance(content, str)
+        else [*content, {"type": "text", "text": f"\n{instruction}"}]
+    )
+    return replace(problem, prompt=[*prompt[:-1], last | {"content": content}])

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 from thermo_engine.errors import InputError, ThermoError
 from thermo_engine.evaluation.manifest import Manifest, Slot
 from thermo_engine.evaluation.problems import Problem, ProblemSet
+from thermo_engine.tables.decoding import MAX_ROW_BYTES
 
 MANIFEST, PROBLEMS, TRACES, GRADES = "manifest.json", "problems.jsonl", "traces.jsonl", "grades.jsonl"
 
@@ -45,8 +46,8 @@ class RunFolder:
     def problems(self) -> dict[str, Problem]:
         path = self.path / PROBLEMS
         try:
-            problems = [Problem.from_dict(json.loads(line)) for line in path.read_bytes().splitlines()]
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            problems = [Problem.from_dict(json.loads(line)) for line in path.read_bytes().splitlines() if line.strip()]
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{path} is missing or damaged; delete it and repeat the eval command") from error
         return {problem.id: problem for problem in problems}
 
@@ -56,7 +57,9 @@ class RunFolder:
         try:
             with path.open("rb") as file:
                 file.seek(start)
-                for line in file:
+                while line := file.readline(MAX_ROW_BYTES + 1):
+                    if len(line) > MAX_ROW_BYTES:
+                        raise self.damage(start, f"the row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB")
                     if not line.endswith(b"\n"):
                         return
                     if not line.isspace():
@@ -68,8 +71,8 @@ class RunFolder:
     def damage(self, offset: int, cause: str) -> InputError:
         path, number = self.path / TRACES, 1
         with path.open("rb") as file:
-            while (offset := offset - len(line := file.readline())) >= 0 and line:
-                number += 1
+            while offset > 0 and (block := file.read(min(offset, _BLOCK))):
+                number, offset = number + block.count(b"\n"), offset - len(block)
         return InputError(f"{path}, line {number}: {cause}; delete that line, and eval will make whatever is missing")
 
     def replace(self, name: str, chunks: Iterable[bytes]) -> None:
@@ -86,7 +89,7 @@ class RunFolder:
                 partial.unlink()
 
     def _parse(self, line: bytes, offset: int) -> dict[str, Any]:
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             row = json.loads(line)
             if isinstance(row, dict) and all(isinstance(row.get(name), kind) for name, kind in _FIELDS.items()):
                 return row

@@ -21,6 +21,8 @@ from thermo_engine.evaluation.manifest import Manifest, Slot
 from thermo_engine.evaluation.methods import Grid, parse_methods
 from thermo_engine.evaluation.problems import GradedTask, ProblemSet
 
+MOST_RUN_TRACES = 20_000_000  # The paper's largest run has 435,270.
+
 # The options that shape a trace, besides its variant.
 _SETTINGS = """seed tau_from paired top_p top_k min_p repetition_penalty max_tokens stop raw system think
     thinking_budget""".split()  # noqa: SIM905
@@ -119,6 +121,8 @@ def make_plan(experiment: Experiment) -> Plan:
     )
     if folder and earlier:
         manifest = earlier.extended(manifest, folder.path)
+    if (traces := len(jobs) * len(methods) * options.traces) > MOST_RUN_TRACES:
+        raise InputError(f"this run has {traces:,} traces, and the limit is {MOST_RUN_TRACES:,}; lower -n or --limit")
     slots = [slot for method in methods for slot in manifest.slots(method, options.n)]
     return Plan(folder, checkpoint, problems, manifest, jobs, slots)
 

@@ -2,8 +2,25 @@
 
 from thermo_engine.tables.decoding import read_text
 from thermo_engine.tables.formats import read_rows
-from thermo_engine.tables.prompts import PromptRow, read_prompts
-from thermo_engine.tables.row import Row
-from thermo_engine.tables.traces import Problem, read_problems, recorded_answer
+from thermo_engine.tables.json_rows import read_json
+from thermo_engine.tables.prompts import PROMPT_COLUMNS, PromptRow, prompt_of, prompts_in, read_prompts
+from thermo_engine.tables.row import Row, parse_number
+from thermo_engine.tables.traces import Problem, nested_traces, read_problems, recorded_answer, settings_of
 
-__all__ = ["Problem", "PromptRow", "Row", "read_problems", "read_prompts", "read_rows", "read_text", "recorded_answer"]
+__all__ = [
+    "PROMPT_COLUMNS",
+    "Problem",
+    "PromptRow",
+    "Row",
+    "nested_traces",
+    "parse_number",
+    "prompt_of",
+    "prompts_in",
+    "read_json",
+    "read_problems",
+    "read_prompts",
+    "read_rows",
+    "read_text",
+    "recorded_answer",
+    "settings_of",
+]

@@ -45,7 +45,11 @@ def open_bytes(path: Source) -> Iterator[IO[bytes]]:
     name = name_of(path)
     with ExitStack() as stack:
         try:
-            file = sys.stdin.buffer if os.fspath(path) == "-" else stack.enter_context(open(path, "rb"))
+            file = (
+                sys.stdin.buffer
+                if os.fspath(path) == "-"
+                else stack.enter_context(open(os.path.expanduser(path), "rb"))
+            )
             if os.fspath(path) == "-" or not file.seekable():
                 copy = stack.enter_context(tempfile.TemporaryFile())
                 copy.writelines(_chunks(file, name))
@@ -62,10 +66,12 @@ def as_text(file: IO[bytes], name: str) -> IO[str]:
 
 
 def whole(text: IO[str], name: str, what: str = "the file") -> str:
-    content = text.read(MAX_ROW_BYTES + 1)
-    if len(content) > MAX_ROW_BYTES:
-        raise too_large(name, what)
-    return content
+    size = 0
+    while part := text.read(_CHUNK):  # Measured first, so that a refusal costs no memory.
+        if (size := size + len(part)) > MAX_ROW_BYTES:
+            raise too_large(name, what)
+    text.seek(0)
+    return text.read()
 
 
 def read_text(path: Source) -> str:
@@ -78,11 +84,12 @@ def _chunks(file: IO[bytes], name: str) -> Iterator[bytes]:
     """The file in pieces, refusing an overlong line without ever holding it."""
     line, length = 1, 0
     while chunk := file.read(_CHUNK):
-        end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r"))
-        length = length + len(chunk) if end < 0 else len(chunk) - end - 1
-        line += chunk.count(b"\n")
+        ends = [end for end in (chunk.find(b"\n"), chunk.find(b"\r")) if end >= 0]
+        length += min(ends, default=len(chunk))
         if length > MAX_ROW_BYTES:
             raise too_large(f"{name}, line {line}")
+        if ends:
+            line, length = line + chunk.count(b"\n"), len(chunk) - max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) - 1
         yield chunk
 
 

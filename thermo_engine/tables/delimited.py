@@ -8,7 +8,7 @@ from itertools import islice
 from typing import IO
 
 from thermo_engine.errors import InputError
-from thermo_engine.tables.decoding import MAX_ROW_BYTES
+from thermo_engine.tables import decoding
 from thermo_engine.tables.row import Commas, Row, column_key
 
 HEADER_SEARCH_LINES = 50
@@ -62,11 +62,19 @@ def delimited_rows(text: IO[str], name: str, header: Header) -> Iterator[Row]:
 
 def _records(text: IO[str], name: str, header: Header) -> Iterator[tuple[int, list[str]]]:
     """Each record under the header with the line on which it starts, but for empty ones and repeats of the header."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    csv.field_size_limit(max(csv.field_size_limit(), decoding.MAX_ROW_BYTES))
     text.seek(0)
-    lines = islice(text, header.line, None)
-    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.padded, strict=True)
-    line = header.line + 1
+    line, size = header.line + 1, 0
+
+    def lines() -> Iterator[str]:
+        """A record may run over any number of lines, as it does after a quote that never closes."""
+        nonlocal size
+        for each in islice(text, header.line, None):
+            if (size := size + len(each)) > decoding.MAX_ROW_BYTES:
+                raise decoding.too_large(f"{name}, line {line}", "the row, which may have an open quote,")
+            yield each
+
+    reader = csv.reader(lines(), delimiter=header.separator, skipinitialspace=header.padded, strict=True)
     try:
         for cells in reader:
             if (
@@ -74,7 +82,7 @@ def _records(text: IO[str], name: str, header: Header) -> Iterator[tuple[int, li
                 and [cells[0].lstrip("\ufeff"), *cells[1:]] != header.names
             ):
                 yield line, [cell.strip(" ") for cell in cells] if header.padded else cells
-            line = header.line + reader.line_num + 1
+            line, size = header.line + reader.line_num + 1, 0
     except csv.Error as error:
         raise InputError(
             f"{name}, line {line}: {error}; a cell that opens with a double quote must end with one, "

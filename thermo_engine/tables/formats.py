@@ -6,6 +6,7 @@ from typing import IO
 
 from thermo_engine.errors import InputError
 from thermo_engine.extras import needs_extra
+from thermo_engine.tables import decoding
 from thermo_engine.tables.decoding import Source, as_text, name_of, open_bytes
 from thermo_engine.tables.delimited import delimited_rows, find_header
 from thermo_engine.tables.json_rows import json_values
@@ -20,9 +21,13 @@ def read_rows(path: Source, columns: Sequence[str], *, lines_are: str | None = N
     """
     name, empty = name_of(path), True
     with open_bytes(path) as file:
-        for row in _rows(file, name, Path(path).suffix.lower(), columns, lines_are):
-            empty = False
-            yield row
+        place = f"{name}, at its start"
+        try:
+            for row in _rows(file, name, Path(path).suffix.lower(), columns, lines_are):
+                empty, place = False, f"after {row.where}"
+                yield row
+        except MemoryError:
+            raise InputError(f"{place}: a row is too large for the memory that is free") from None
     if empty:
         raise InputError(f"{name} has no rows")
 
@@ -86,9 +91,16 @@ def _parquet_rows(file: IO[bytes], name: str) -> Iterator[Row]:
         import pyarrow
         import pyarrow.parquet
     try:
-        batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)
+        parquet = pyarrow.parquet.ParquetFile(file)
+        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+        if row_bytes > decoding.MAX_ROW_BYTES:  # Before it is unpacked: a small file can hold gigabytes.
+            raise decoding.too_large(name, "a row")
+        batches = parquet.iter_batches(batch_size=min(256, decoding.MAX_ROW_BYTES // max(row_bytes, 1)))
         for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
             if not all(map(is_blank, record.values())):
                 yield Row(f"{name}, row {number}", record.items())
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        if isinstance(error, InputError):
+            raise
         raise InputError(f"{name} is not a readable Parquet file: {error}") from None

@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator
-from typing import IO
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import IO, Any
 
 from thermo_engine.errors import InputError
-from thermo_engine.tables.decoding import whole
+from thermo_engine.tables.decoding import Source, name_of, read_text, whole
 
 MAX_DEPTH = 64
 
+_CONTAINERS = (dict, list)
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")  # joining files leaves byte-order marks between rows
 
 
@@ -34,6 +36,17 @@ def json_values(text: IO[str], name: str) -> Iterator[tuple[str, object]]:
         yield from _values(
             whole(text, name, "a JSON document, unlike JSON Lines, is read whole, and this one"), name, 1
         )
+
+
+def read_json(path: Source) -> object:
+    """The one value in a file."""
+    name, text = name_of(path), read_text(path).rstrip("\x1a \t\n")
+    start = len(text) - len(text.lstrip("\ufeff \t\n"))
+    value, end = _decode(text, start, name, 1 + text.count("\n", 0, start))
+    if rest := text[end:].lstrip():
+        line = 1 + text.count("\n", 0, len(text) - len(rest))
+        raise InputError(f"{name}, line {line}: there is more after the end of the JSON; put all rows in one list")
+    return value
 
 
 def parse_cell(text: str, where: str) -> object:
@@ -87,8 +100,9 @@ def _decode(text: str, at: int, name: str, line: int | None) -> tuple[object, in
 
 
 def _depth(value: object) -> int:
-    depth, level = 0, [value]
-    while containers := [item for item in level if isinstance(item, dict | list)]:
+    depth = 0
+    level: Iterable[Any] = [value]
+    while containers := [item for item in level if type(item) in _CONTAINERS]:
         depth += 1
-        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+        level = chain.from_iterable(item.values() if isinstance(item, dict) else item for item in containers)
     return depth

@@ -1,6 +1,7 @@
 """Reads a file of prompts, checking every row before any is run."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,34 +12,50 @@ from thermo_engine.tables.row import Row, column_key
 
 Prompt = str | list[dict[str, Any]] | list[int]
 
-_PROMPT_COLUMNS = ("prompt", "problem", "question", "messages")
+PROMPT_COLUMNS = ("prompt", "problem", "question", "messages")
 
 
 @dataclass(frozen=True)
 class PromptRow:
-    """`prompt` is text, chat messages or token ids. `where` is the row's place, such as "file.csv, line 3"."""
+    """`prompt` is text, chat messages or token ids. The other cells of `row` are checked only when they are read."""
 
     id: str
     prompt: Prompt
-    gold: str | None
-    where: str
+    row: Row
+
+    @property
+    def where(self) -> str:
+        return self.row.where
+
+    @property
+    def gold(self) -> str | None:
+        value = self.row.value("gold", "answer")
+        if isinstance(value, list) and all(isinstance(item, str | int | float) for item in value):
+            return ", ".join(map(str, value)) or None
+        return self.row.answer("gold", "answer")
 
 
 def read_prompts(path: Source) -> list[PromptRow]:
+    return prompts_in(read_rows(path, [*PROMPT_COLUMNS, "id", "gold", "answer", "level"], lines_are="prompt"))
+
+
+def prompts_in(rows: Iterable[Row]) -> list[PromptRow]:
     """A row with no `id` gets its place among the rows, counted from 0."""
     prompts: dict[str, PromptRow] = {}
-    for row in read_rows(path, [*_PROMPT_COLUMNS, "id", "gold", "answer"], lines_are="prompt"):
+    for row in rows:
         id_ = (row.text("id") or str(len(prompts))).strip()
         if id_ in prompts:
             raise row.error(f"the id {id_!r} is already taken by {prompts[id_].where}; give each row its own")
-        prompts[id_] = PromptRow(id_, _prompt(row), _gold(row), row.where)
+        if (prompt := prompt_of(row)) is None:
+            raise row.missing(*PROMPT_COLUMNS)
+        prompts[id_] = PromptRow(id_, prompt, row)
     return list(prompts.values())
 
 
-def _prompt(row: Row) -> Prompt:
-    column = next((name for name in _PROMPT_COLUMNS if row.value(name) is not None), None)
+def prompt_of(row: Row) -> Prompt | None:
+    column = next((name for name in PROMPT_COLUMNS if row.value(name) is not None), None)
     if column is None:
-        raise row.missing(*_PROMPT_COLUMNS)
+        return None
     value = row.value(column)
     if column == "messages" and isinstance(value, str):
         value = parse_cell(value, f"{row.where}, `messages`")
@@ -59,14 +76,10 @@ def _message(row: Row, number: int, fields: dict[str, Any]) -> dict[str, Any]:
     if not message.has("content"):
         raise message.missing("content")
     others = {key: value for key, value in fields.items() if column_key(key) not in ("role", "content")}
-    return {"role": role.strip().lower(), "content": _encodable(message, message.text("content") or ""), **others}
-
-
-def _gold(row: Row) -> str | None:
-    value = row.value("gold", "answer")
-    if isinstance(value, list) and all(isinstance(item, str | int | float) for item in value):
-        return ", ".join(map(str, value)) or None
-    return row.answer("gold", "answer")
+    content = message.value("content")  # A list is OpenAI's parts, which the chat template checks.
+    if not isinstance(content, list):
+        content = _encodable(message, message.text("content") or "")
+    return {"role": role.strip().lower(), "content": content, **others}
 
 
 def _encodable(row: Row, text: str) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import reprlib
 import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
@@ -62,6 +63,11 @@ class Row:
             return str(cell)
         raise self.error(f"`{name}` must be text or a number, not {_shown(cell)}")
 
+    def verbatim(self, name: str) -> str:
+        """Like `text`, but a cell of nothing but spaces is kept, and a missing one is empty."""
+        cell = self._cells.get(column_key(name))
+        return cell if isinstance(cell, str) else self.text(name) or ""
+
     def answer(self, *names: str) -> str | None:
         """Text that may be a number with a decimal comma, which is then given a point."""
         name, text = self._first(names)[0], (self.text(*names) or "").strip()
@@ -78,10 +84,9 @@ class Row:
         """A small real number such as τ, in which a comma can only be a decimal mark."""
         if (text := self.text(name)) is None:
             return None
-        digits = unicodedata.normalize("NFKC", text).strip().lstrip("'").replace("−", "-").replace(",", ".")
-        if not re.fullmatch(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", digits) or not math.isfinite(float(digits)):
+        if (number := parse_number(text)) is None:
             raise self.error(f"`{name}` must be a number, not {_shown(text)}")
-        return float(digits)
+        return number
 
     def count(self, name: str) -> int | None:
         """A whole number, in which any mark before three digits groups thousands."""
@@ -117,6 +122,13 @@ class Row:
         return names[0], None
 
 
+def parse_number(text: str) -> float | None:
+    """A finite number as people type it. A comma is a decimal mark."""
+    digits = unicodedata.normalize("NFKC", text).strip().lstrip("'").replace("−", "-").replace(",", ".")
+    is_number = re.fullmatch(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", digits)
+    return float(digits) if is_number and math.isfinite(float(digits)) else None
+
+
 def is_blank(cell: object) -> bool:
     """NaN is how pandas writes an empty cell."""
     return (
@@ -125,5 +137,5 @@ def is_blank(cell: object) -> bool:
 
 
 def _shown(cell: object) -> str:
-    text = repr(cell)
+    text = repr(cell[:40]) if isinstance(cell, str) else reprlib.repr(cell)
     return text if len(text) <= 40 else text[:39] + "…"

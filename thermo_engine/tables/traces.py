@@ -1,6 +1,7 @@
 """Reads recorded traces, ours or another engine's, down to their answers."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -53,7 +54,7 @@ def recorded_answer(row: Row, task: Task, parent: Row | None = None) -> str | No
 
 def read_problems(path: Source, task: Task | None = None, *, needs_tau: bool = True) -> list[Problem]:
     """From `generate`'s output, a row per trace, or a run folder. With no `task`, it is the file's own, or math."""
-    if Path(path).is_dir():
+    if os.path.isdir(path):
         path = Path(path, "traces.jsonl")
     gatherings: dict[tuple[str, str | None], _Gathering] = {}
     for row in read_rows(path, _COLUMNS):
@@ -87,7 +88,7 @@ class _Gathering:
         if self._problem.traces and row.value("prompt") != self._prompt:
             raise row.error(f"the id {self._problem.id!r} was already used for another prompt")
         self._prompt = row.value("prompt")
-        for trace in _nested(row):
+        for trace in nested_traces(row):
             # `generate` knew whether its prompt opened a thinking block, so its verdict of no answer stands too.
             has_verdict = trace.value("answer") is not None or (trace.has("answer") and row.value("vote") is not None)
             self._add(trace, row, same_task and has_verdict)
@@ -148,20 +149,20 @@ class _Gathering:
         return tau or 1.0
 
 
-def _nested(row: Row) -> Iterator[Row]:
+def nested_traces(row: Row) -> Iterator[Row]:
     traces = row.value("traces")
     if not isinstance(traces, list) or not all(isinstance(trace, dict) for trace in traces):
         raise row.error("`traces` must be a list of objects, as `generate --json` writes it")
     return (Row(f"{row.where}, trace {number}", trace.items()) for number, trace in enumerate(traces, 1))
 
 
-def _settings(row: Row) -> Row:
+def settings_of(row: Row) -> Row:
     settings = row.value("settings")
     return Row(f"{row.where}, `settings`", settings.items() if isinstance(settings, dict) else ())
 
 
 def _task(row: Row) -> Task | None:
-    named = (_settings(row).text("task") or row.text("task") or "").strip().lower()
+    named = (settings_of(row).text("task") or row.text("task") or "").strip().lower()
     return next((task for task in TASKS if task == named), None)
 
 
@@ -173,7 +174,7 @@ def _starts_in_thinking(row: Row, parent: Row | None) -> bool | None:
     """Whether the text is thinking until a closing tag. None if the row does not say."""
     if (closed := row.flag("think_closed")) is not None:
         return not closed
-    for source in (row, _settings(parent or row)):
+    for source in (row, settings_of(parent or row)):
         # Some engines keep the thoughts themselves under this name.
         if (source.text("thinking") or "").strip().lower() in ("true", "false", "1", "0"):
             return source.flag("thinking")

@@ -1,9 +1,9 @@
 """What goes into a vote, and what comes out."""
 
-import math
+import sys
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Literal
+from typing import Any, Literal
 
 from thermo_engine.errors import InputError
 
@@ -35,8 +35,9 @@ class VoteRule:
             raise InputError(f"--low is how many τ count as low, a whole number from 1 up, not {self.low!r}")
 
 
-def _is_finite(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+def _is_finite(value: Any) -> bool:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return is_number and bool(-sys.float_info.max <= value <= sys.float_info.max)
 
 
 @dataclass(frozen=True)

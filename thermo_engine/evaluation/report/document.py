@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from thermo_engine.evaluation.report.findings import findings
 from thermo_engine.evaluation.report.outcomes import comparable
 from thermo_engine.evaluation.report.summary import summarise
 from thermo_engine.evaluation.report.tables import TABLES
+from thermo_engine.outputs import write_files
 
 FORMAT_VERSION = 1
 
@@ -48,22 +48,20 @@ class Report:
         analyses = [{"run": run} | each.to_dict() for run, found in self.analyses.items() for each in found]
         return {"format_version": FORMAT_VERSION, "runs": self.runs, "tables": self.tables, "analyses": analyses}
 
-    def save_html(self, file: str | os.PathLike[str]) -> None:
+    def save_html(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """One page with the tables, charts and traces, which needs no other file and no network."""
         from thermo_engine.evaluation.report.page import render_page  # Needs matplotlib.
 
         page = render_page(self._outcomes, self.runs, self.tables, self.analyses)
-        with _writing(Path(file).expanduser()) as path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(page, encoding="utf-8", errors="backslashreplace")
+        write_files({Path(file).expanduser(): _encoded(page)}, overwrite=overwrite)
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
+    def export(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Each table that has rows, as NAME.csv and NAME.md. An analysis's tables are named KIND_NAME."""
-        with _writing(Path(folder).expanduser()) as path:
-            path.mkdir(parents=True, exist_ok=True)
-            for name, rows, markdown in self._exports():
-                (path / f"{name}.csv").write_bytes(to_csv(rows).encode(errors="backslashreplace"))
-                (path / f"{name}.md").write_bytes(markdown.encode(errors="backslashreplace"))
+        files: dict[str, str] = {}
+        for name, rows, markdown in self._exports():
+            files |= {f"{name}.csv": to_csv(rows), f"{name}.md": markdown}
+        path = Path(folder).expanduser()
+        write_files({path / name: _encoded(text) for name, text in files.items()}, overwrite=overwrite)
 
     def _exports(self) -> Iterator[tuple[str, list[dict[str, Any]], str]]:
         for name, rows in self.tables.items():
@@ -83,9 +81,5 @@ class Report:
         return f"Report({', '.join(repr(run['run']) for run in self.runs)})"
 
 
-@contextmanager
-def _writing(path: Path) -> Iterator[Path]:
-    try:
-        yield path
-    except OSError as error:
-        raise InputError(f"cannot write {error.filename or path}: {error.strerror}") from None
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
