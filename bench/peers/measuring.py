@@ -1,0 +1,149 @@
+"""The order of a run: trials, then rounds in which each contestant takes its turn."""
+
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from weakref import WeakSet
+
+from bench.peers.arena import Arena
+from bench.peers.contestants import ENGINE, CannotRunError, Contestant, Process, Setting
+from bench.peers.results import Entry, Results
+from bench.peers.workers.protocol import Order, Outcome
+from bench.peers.workloads import START, START_TARGET, Workload
+
+FAR_SLOWER = 1.5  # A peer that takes this many times the fastest peer's time is measured once.
+_WARM_UP = 16, 2  # Tokens of the prompt, and new tokens.
+_ORDINARY_TOKENS = range(100, 10_000)
+
+
+@dataclass
+class Measurer:
+    arena: Arena
+    results: Results
+    contestants: Sequence[Contestant]
+    repeats: int
+    limit: float
+
+    def __post_init__(self) -> None:
+        self._warm: WeakSet[Process] = WeakSet()
+
+    def workload(self, workload: Workload) -> None:
+        entries = {each.name: self.results.entry(workload.name, each.name) for each in self.contestants}
+        for contestant in self.contestants:
+            with self._recording(workload.name, contestant) as entry:
+                if entry.setting is None:
+                    entry.setting = self._fastest_setting(contestant, workload, entry)
+        for turn in range(self.repeats):
+            prompt = _new_prompt(workload.prompt_tokens)
+            order = Order(prompt, workload.traces, workload.new_tokens, workload.same_job)
+            # Who goes first changes, so that a drift in the machine's speed favours nobody.
+            for contestant in self.contestants[:: -1 if turn % 2 else 1]:
+                if self._is_due(contestant.name, entries, turn):
+                    with self._recording(workload.name, contestant) as entry:
+                        self._measure(contestant, workload, order, entry)
+
+    def start(self) -> None:
+        for turn in range(self.repeats):
+            for contestant in self.contestants:
+                if contestant.name in (ENGINE, START_TARGET[0]):
+                    with self._recording(START, contestant) as entry:
+                        if len(entry.seconds) <= turn:
+                            if not turn:
+                                self.arena.first_token_seconds(contestant)  # It brings the files into memory.
+                            entry.seconds.append(self.arena.first_token_seconds(contestant))
+
+    def _is_due(self, name: str, entries: dict[str, Entry], turn: int) -> bool:
+        entry = entries[name]
+        if entry.error or len(entry.seconds) > turn or (entry.stopped_after or 0) >= self.limit:
+            return False
+        if name == ENGINE or not entry.seconds:
+            return True
+        fastest = min(other.seconds[0] for peer, other in entries.items() if peer != ENGINE and other.seconds)
+        return entry.seconds[0] < FAR_SLOWER * fastest
+
+    def _measure(self, contestant: Contestant, workload: Workload, order: Order, entry: Entry) -> None:
+        assert entry.setting is not None
+        process = self._warmed(contestant, workload, entry.setting)
+        entry.load_seconds = process.load_seconds
+        try:
+            # With time to spare for what is off its clock, and more for a repeat of what is known to end.
+            outcome = _checked(process, order, self.limit * (1.1 if not entry.seconds else 2) + 2)
+        except TimeoutError:
+            if entry.seconds:
+                raise
+            entry.stopped_after = self.limit
+        else:
+            entry.seconds.append(outcome.seconds)
+            entry.notes, entry.stopped_after = outcome.notes, None
+            entry.load_seconds += outcome.load_seconds
+
+    def _fastest_setting(self, contestant: Contestant, workload: Workload, entry: Entry) -> Setting:
+        best: Setting = {}
+        for stage in contestant.stages:
+            settings = {describe(best | option): best | option for option in stage}
+            for name, setting in settings.items():
+                if not isinstance(entry.trials.get(name), float):
+                    entry.trials[name] = self._trial(contestant, workload, setting)
+                    self.results.save()
+            speeds = {name: speed for name in settings if isinstance(speed := entry.trials[name], float)}
+            if not speeds:
+                raise CannotRunError(entry.trials[next(iter(settings))])
+            best = settings[max(speeds, key=speeds.__getitem__)]
+        return best
+
+    def _trial(self, contestant: Contestant, workload: Workload, setting: Setting) -> float | str:
+        """The speed that a short run of one batch suggests for the full length."""
+        order = Order(_new_prompt(workload.prompt_tokens), workload.batch, workload.trial_tokens)
+        try:
+            outcome = _checked(self._warmed(contestant, workload, setting), order, self.limit)
+        except (CannotRunError, TimeoutError) as error:
+            return _reason(error)
+        decoding = (outcome.seconds - outcome.prefill_seconds) * workload.new_tokens / order.new_tokens
+        return workload.batch * workload.new_tokens / (outcome.prefill_seconds + decoding)
+
+    def _warmed(self, contestant: Contestant, workload: Workload, setting: Setting) -> Process:
+        process = self.arena.process(contestant, workload.model, setting)
+        self.results.versions[contestant.name] = process.versions
+        if process not in self._warm and not contestant.warms_itself:
+            _checked(process, Order(_new_prompt(_WARM_UP[0]), workload.traces, _WARM_UP[1]), self.limit)
+            self._warm.add(process)
+        return process
+
+    @contextmanager
+    def _recording(self, workload: str, contestant: Contestant) -> Iterator[Entry]:
+        """A failure is kept for the report, and tried again by the next run."""
+        entry = self.results.entry(workload, contestant.name)
+        entry.error = None
+        try:
+            yield entry
+        except (CannotRunError, TimeoutError) as error:
+            entry.error = _reason(error)
+        self.results.save()
+        times = ", ".join(f"{seconds:.1f} s" for seconds in entry.seconds)
+        state = entry.error or times or ("stopped" if entry.stopped_after else describe(entry.setting or {}))
+        print(f"{workload}, {contestant.name}: {state or 'defaults'}", file=sys.stderr, flush=True)
+
+
+def describe(setting: Setting) -> str:
+    return ", ".join(value if name == "dtype" else f"{name} {value}" for name, value in setting.items())
+
+
+def _checked(process: Process, order: Order, seconds: float) -> Outcome:
+    outcome = process.run(order, seconds)
+    if outcome.lengths != [order.new_tokens] * order.traces:
+        raise CannotRunError(
+            f"it made {sum(outcome.lengths):,} tokens in {len(outcome.lengths)} traces, "
+            f"not {order.new_tokens:,} in each of {order.traces}"
+        )
+    return outcome
+
+
+def _new_prompt(tokens: int) -> list[int]:
+    """Never seen before, so that no prefix cache is warm."""
+    return random.choices(_ORDINARY_TOKENS, k=tokens)
+
+
+def _reason(error: Exception) -> str:
+    return str(error) or "it passed the time limit"

@@ -1,0 +1,48 @@
+"""What has been measured, and its place in the JSON file."""
+
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bench.peers.workloads import WORKLOADS, Workload
+from bench.record import read_record, write_record
+
+
+@dataclass
+class Entry:
+    """One contestant on one workload."""
+
+    setting: dict[str, str] | None = None
+    trials: dict[str, float | str] = field(default_factory=dict)  # Tokens per second, or why a setting failed.
+    seconds: list[float] = field(default_factory=list)
+    stopped_after: float | None = None  # The time limit, if its first measurement passed it.
+    load_seconds: float | None = None
+    notes: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+
+    @property
+    def time(self) -> float | None:
+        """The median, or the least that the time can be if it was stopped."""
+        return statistics.median(self.seconds) if self.seconds else self.stopped_after
+
+
+class Results:
+    def __init__(self, path: Path, conditions: dict[str, Any] | None = None) -> None:
+        self.path, self._record = path, read_record(path, conditions)
+        self.conditions: dict[str, Any] = self._record["conditions"]
+        self.versions: dict[str, dict[str, str]] = self._record.setdefault("versions", {})
+        stored = self._record.get("workloads", {})
+        self.workloads = WORKLOADS | {name: Workload(**fields) for name, fields in stored.items()}
+        self.entries = {
+            workload: {name: Entry(**fields) for name, fields in entries.items()}
+            for workload, entries in self._record.get("entries", {}).items()
+        }
+
+    def entry(self, workload: str, contestant: str) -> Entry:
+        return self.entries.setdefault(workload, {}).setdefault(contestant, Entry())
+
+    def save(self) -> None:
+        workloads = {name: asdict(workload) for name, workload in self.workloads.items() if name in self.entries}
+        entries = {key: {name: asdict(entry) for name, entry in each.items()} for key, each in self.entries.items()}
+        write_record(self.path, self._record | {"workloads": workloads, "entries": entries})

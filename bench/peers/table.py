@@ -1,0 +1,94 @@
+"""The results as Markdown: speeds, then ratios against the targets."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bench.peers.contestants import ENGINE
+from bench.peers.measuring import describe
+from bench.peers.results import Entry, Results
+from bench.peers.workers.protocol import TOP_P_SHARE
+from bench.peers.workloads import FASTEST, START, START_TARGET
+
+
+@dataclass(frozen=True)
+class Ratio:
+    workload: str
+    against: str
+    target: float
+    peer: str | None = None
+    value: float | None = None
+    at_least: bool = False  # The peer was stopped at the time limit.
+    absent: tuple[str, ...] = ()  # Peers that might have been faster, and could not run.
+
+    @property
+    def verdict(self) -> str:
+        if self.value is None or (self.at_least and self.value < self.target):
+            return "unknown"
+        without = f", without {' and '.join(self.absent)}" if self.absent else ""
+        return f"met{without}" if self.value >= self.target else "**missed**"
+
+
+def ratios(results: Results) -> Iterator[Ratio]:
+    for workload, entries in results.entries.items():
+        targets = dict([START_TARGET]) if workload == START else results.workloads[workload].targets
+        ours = entries[ENGINE].seconds and entries[ENGINE].time
+        for against, target in targets.items():
+            rivals = [name for name in entries if name != ENGINE and against in (name, FASTEST)]
+            times = {name: time for name in rivals if (time := entries[name].time)}
+            if not times or not ours:
+                yield Ratio(workload, against, target)
+                continue
+            peer, absent = min(times, key=times.__getitem__), tuple(name for name in rivals if name not in times)
+            yield Ratio(workload, against, target, peer, times[peer] / ours, not entries[peer].seconds, absent)
+
+
+def markdown(results: Results) -> str:
+    conditions = results.conditions
+    lines = [f"{conditions['processor']}, {conditions['threads']} threads.", ""]
+    lines += _table(["Workload", "Against", "Ratio", "Target", "Verdict"], [*map(_ratio_row, ratios(results))])
+    for same_job, title in (False, "Same work"), (True, "Same job"):
+        rows = []
+        for workload in results.workloads.values():
+            if workload.same_job == same_job:
+                for name, entry in results.entries.get(workload.name, {}).items():
+                    load = [f"{entry.load_seconds:.1f} s" if entry.load_seconds else ""] * same_job
+                    setting = describe(entry.setting or {}) or "defaults" * (name == ENGINE)
+                    if share := entry.notes.get(TOP_P_SHARE):
+                        setting += f"; top-p takes {share:.0%} of its time"
+                    rows.append([workload.name, name, _figure(entry, workload.tokens), setting, *load])
+        header = [
+            title,
+            "Engine",
+            "Tokens per second: median (range)",
+            "Setting",
+            *["One load, not counted"] * same_job,
+        ]
+        lines += _table(header, rows)
+    starts = [[name, _figure(entry, None)] for name, entry in results.entries.get(START, {}).items()]
+    lines += _table(["Start to first token", "Seconds: median (range)"], starts)
+    versions = [[name, ", ".join(map(" ".join, each.items()))] for name, each in results.versions.items()]
+    return "\n".join(lines + _table(["Engine", "Versions"], versions))
+
+
+def _ratio_row(ratio: Ratio) -> list[str]:
+    against = f"{FASTEST}, {ratio.peer}" if ratio.against == FASTEST and ratio.peer else ratio.against
+    value = "none" if ratio.value is None else f"{'over ' * ratio.at_least}{ratio.value:.2f}×"
+    return [ratio.workload, against, value, f"{ratio.target:g}×", ratio.verdict]
+
+
+def _figure(entry: Entry, tokens: int | None) -> str:
+    def shown(seconds: float) -> str:
+        return f"{seconds:.2f}" if tokens is None else f"{tokens / seconds:,.{int(tokens < 100 * seconds)}f}"
+
+    if entry.time is None:
+        return f"cannot run: {entry.error}" if entry.error else "not measured"
+    if not entry.seconds:
+        return f"under {shown(entry.time)} (stopped after {entry.time:g} s)"
+    low, high = sorted([min(entry.seconds), max(entry.seconds)], reverse=tokens is not None)
+    spread = f"{shown(low)} to {shown(high)}, {len(entry.seconds)} runs" if entry.seconds[1:] else "measured once"
+    return f"{shown(entry.time)} ({spread})" + (f"; then failed: {entry.error}" if entry.error else "")
+
+
+def _table(header: list[str], rows: list[list[str]]) -> list[str]:
+    lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in (header, *rows)]
+    return [lines[0], "|---" * len(header) + "|", *lines[1:], ""] if rows else []

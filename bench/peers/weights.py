@@ -1,0 +1,59 @@
+"""One checkpoint for each model, which every contestant reads, and llama.cpp's conversions of it."""
+
+import json
+import shutil
+from pathlib import Path
+
+from bench.peers.environments import run
+from bench.peers.workloads import SMOLLM
+
+GGUF_TYPES = ("f16", "bf16", "f32")
+
+
+def checkpoint(model: str, home: Path) -> Path:
+    """SmolLM2 is downloaded. A known alias gets random weights of its shape."""
+    folder = home / "weights" / model.rpartition("/")[2]
+    if not folder.exists():
+        partial = folder.with_name(folder.name + ".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        (_download if model == SMOLLM else _write_random)(model, partial)
+        partial.rename(folder)
+    return folder
+
+
+def convert(folder: Path, home: Path) -> None:
+    for dtype in GGUF_TYPES:
+        if not (file := folder / f"{dtype}.gguf").exists():
+            converter = home / "transformers/bin/python", "-m", "bench.peers.workers.to_gguf", home / "llama.cpp/source"
+            run(*converter, folder, "--outtype", dtype, "--outfile", file.with_suffix(".partial"))
+            file.with_suffix(".partial").rename(file)
+
+
+def _download(model: str, folder: Path) -> None:
+    from huggingface_hub import snapshot_download
+
+    snapshot = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]))
+    for file in (*snapshot.glob("*.json"), *snapshot.glob("*.safetensors")):
+        shutil.copyfile(file, folder / file.name)
+
+
+def _write_random(alias: str, folder: Path) -> None:
+    from safetensors.torch import save_file
+    from tokenizers import Tokenizer, models
+
+    from thermo_engine.checkpoint import open_checkpoint
+    from thermo_engine.checkpoint.families import find_known
+    from thermo_engine.checkpoint.random_tensors import RandomTensors
+    from thermo_engine.checkpoint.weights import HEAD, tensor_shapes
+
+    known, config = find_known(alias), open_checkpoint(alias, random_weights=True).config
+    assert known
+    tensors = RandomTensors(config)
+    names = [name for name in tensor_shapes(config) if name != HEAD or not config.tied]
+    save_file({name: tensors.read(name) for name in names}, folder / "model.safetensors", {"format": "pt"})
+    architecture = f"{known.config['model_type'].capitalize()}ForCausalLM"
+    stated = {"architectures": [architecture], "dtype": "bfloat16", "head_dim": config.head_dim, "rms_norm_eps": 1e-6}
+    (folder / "config.json").write_text(json.dumps({**stated, **known.config}, indent=2))
+    words = {f"w{token}": token for token in range(config.vocab)}
+    Tokenizer(models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))

@@ -1,0 +1,51 @@
+"""llama.cpp, through its own `llama-batched-bench`, on that tool's own clock.
+
+The tool warms up, draws its own prompt, feeds every trace a token at every step, and fails if a step does. It does not
+sample, and it leaves copying the prompt's cache off the clock. It cannot set τ either, so the same job is 11 batches at
+τ = 1: they cost what 11 models with rescaled query weights would.
+"""
+
+import json
+import subprocess
+import time
+from pathlib import Path
+
+from bench.peers.workers.protocol import TAU_GRID, Launch, Order, Outcome, serve
+
+_CONTEXT_STEP = 256  # llama.cpp rounds each sequence's context up to this.
+
+
+class LlamaWorker:
+    def __init__(self, launch: Launch) -> None:
+        self._launch, self._tool = launch, Path(launch.environment, "build/bin/llama-batched-bench")
+        self.versions = {"llama.cpp": "from " + Path(launch.environment, "ready").read_text().strip()}
+
+    def run(self, order: Order) -> Outcome:
+        launch, setting = self._launch, self._launch.setting
+        batches = len(TAU_GRID) if order.same_job else 1
+        traces, prompt, unified = order.traces // batches, len(order.prompt), setting["kv"] == "unified"
+        each = -(-(prompt + order.new_tokens) // _CONTEXT_STEP) * _CONTEXT_STEP
+        flags = {
+            "--model": Path(launch.weights, f"{setting['dtype']}.gguf"),
+            "--ctx-size": prompt + traces * order.new_tokens if unified else traces * each,
+            "--flash-attn": setting["flash"],
+            "--threads": launch.threads,
+            "--threads-batch": launch.threads,
+            "--n-gpu-layers": 0 if launch.device == "cpu" else 999,
+            "-npp": prompt,
+            "-ntg": order.new_tokens,
+            "-npl": ",".join([str(traces)] * batches),
+            "--output-format": "jsonl",
+        }
+        words = [str(word) for flag in flags.items() for word in flag]
+        command = [str(self._tool), *words, "-pps", "--kv-unified" if unified else "--no-kv-unified"]
+        began = time.perf_counter()
+        printed = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=True)
+        rows = [json.loads(line) for line in printed.stdout.splitlines() if line.startswith("{")]
+        lengths = [row["tg"] for row in rows for _ in range(row["pl"])]
+        seconds = sum(row["t"] for row in rows)
+        return Outcome(seconds, lengths, sum(row["t_pp"] for row in rows), time.perf_counter() - began - seconds)
+
+
+if __name__ == "__main__":
+    serve(LlamaWorker)

@@ -1,0 +1,49 @@
+"""transformers: one prefill, whose cache is repeated for the batch."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from bench.peers.workers.protocol import TEMPERATURE, TOP_P, Launch, Order, Outcome, run_one_tau, serve
+
+
+@torch.inference_mode()
+def generate(model: Any, prompt: list[int], traces: int, new_tokens: int) -> list[int]:
+    ids = torch.tensor([prompt], device=model.device)
+    cache = model(ids[:, :-1], logits_to_keep=1).past_key_values
+    cache.batch_repeat_interleave(traces)
+    ids = ids.repeat(traces, 1)
+    options = {"do_sample": True, "temperature": TEMPERATURE, "top_p": TOP_P, "top_k": 0, "eos_token_id": None}
+    out = model.generate(
+        ids, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=new_tokens, **options
+    )
+    return [len(row) - len(prompt) for row in out.cpu()]
+
+
+class TransformersWorker:
+    def __init__(self, launch: Launch) -> None:
+        torch.set_num_threads(launch.threads)
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(launch.weights, dtype=launch.setting["dtype"])
+        self._model = model.to(launch.device)
+        self._scales = {layer.self_attn: layer.self_attn.scaling for layer in model.model.layers}
+        self.versions = {"transformers": transformers.__version__, "torch": str(torch.__version__)}
+
+    def run(self, order: Order) -> Outcome:
+        return run_one_tau(self, order)
+
+    def set_tau(self, tau: float) -> None:
+        for attention, scale in self._scales.items():
+            attention.scaling = scale / tau
+
+    def generate(self, prompt: list[int], traces: int, new_tokens: int) -> list[int]:
+        return generate(self._model, prompt, traces, new_tokens)
+
+    @torch.inference_mode()
+    def top_logprob(self, prompt: list[int]) -> float:
+        logits = self._model(torch.tensor([prompt], device=self._model.device), logits_to_keep=1).logits
+        return float(logits.float().log_softmax(-1).max())
+
+
+if __name__ == "__main__":
+    serve(TransformersWorker)

@@ -1,0 +1,121 @@
+"""The peer benchmark's own logic, on workers that report made-up times."""
+
+import math
+import sys
+from contextlib import closing
+
+import psutil
+import pytest
+
+from bench.peers.arena import Arena
+from bench.peers.chart import draw
+from bench.peers.contestants import ENGINE, Contestant, Process
+from bench.peers.measuring import Measurer
+from bench.peers.results import Entry, Results
+from bench.peers.table import markdown, ratios
+from bench.peers.workers.protocol import TAU_GRID, Order, run_one_tau
+from bench.peers.workloads import FASTEST, Workload
+
+CONDITIONS = {"processor": "Abacus", "threads": 1}
+SMALL = Workload("W", "small", "owner/model", 8, 2, 5, 1, {FASTEST: 1.5})
+
+
+class StandIns(Arena):
+    def _command(self, contestant, module):
+        return [sys.executable, "-m", "tests.bench.stand_in"]
+
+
+@pytest.fixture
+def measure(tmp_path):
+    (tmp_path / "weights/model").mkdir(parents=True)
+
+    def measure(peers, repeats=2, limit=30):
+        results = Results(tmp_path / "results.json", CONDITIONS)
+        results.workloads["W"] = SMALL
+        stages = {
+            name: (tuple({"dtype": each} for each in dtypes),) for name, dtypes in ({ENGINE: "1"} | peers).items()
+        }
+        children = set(psutil.Process().children())
+        with closing(StandIns(tmp_path, 1, "cpu")) as arena:
+            chosen = [Contestant(name, "", each) for name, each in stages.items()]
+            Measurer(arena, results, chosen, repeats, limit).workload(SMALL)
+        assert set(psutil.Process().children()) <= children
+        return Results(tmp_path / "results.json")
+
+    return measure
+
+
+def test_each_peer_gets_its_fastest_setting_and_a_far_slower_one_runs_once(measure):
+    results = measure({"near": ["4", "broken", "2"], "far": ["9"]})
+    entries = results.entries["W"]
+    assert entries["near"].trials == {"4": 0.25, "broken": "ImportError: no kernels for this CPU", "2": 0.5}
+    assert {name: entry.seconds for name, entry in entries.items()} == {ENGINE: [10, 10], "near": [20, 20], "far": [90]}
+    assert "| W | the fastest peer, near | 2.00× | 1.5× | met |" in markdown(results)
+    assert "| W | far | 0.1 (measured once) |" in markdown(results)
+
+
+def test_peers_that_fail_cheat_or_pass_the_limit_are_reported(measure, tmp_path):
+    results = measure({"a": ["broken"], "b": ["short"], "c": ["hangs"]}, limit=1)
+    table = markdown(results)
+    assert "| W | a | cannot run: ImportError: no kernels" in table
+    assert "| W | b | cannot run: it made 2 tokens in 2 traces, not 2 in each of 2" in table
+    assert "| W | c | under 10.0 (stopped after 1 s)" in table
+    draw(results, tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_second_run_measures_only_what_is_missing_and_takes_turns(measure, monkeypatch, tmp_path):
+    measure({"peer": ["2"]}, repeats=1)
+    turns, run = [], Process.run
+
+    def watched(process, order, seconds):
+        outcome = run(process, order, seconds)
+        if order.new_tokens == SMALL.new_tokens:
+            turns.append((outcome.seconds, order.prompt))
+        return outcome
+
+    monkeypatch.setattr(Process, "run", watched)
+    assert measure({"peer": ["2"]}, repeats=3).entries["W"]["peer"].seconds == [20] * 3
+    seconds, prompts = zip(*turns, strict=True)
+    assert seconds == (20, 10, 10, 20)
+    assert prompts[0] == prompts[1] != prompts[2] == prompts[3]
+    with pytest.raises(SystemExit, match="threads 1, not 2"):
+        Results(tmp_path / "results.json", CONDITIONS | {"threads": 2})
+
+
+@pytest.mark.parametrize(
+    ("peers", "verdict"),
+    [
+        ({"a": Entry(seconds=[12, 14, 90]), "b": Entry(seconds=[40])}, "**missed**"),
+        ({"a": Entry(stopped_after=12)}, "unknown"),
+        ({"a": Entry(stopped_after=20), "b": Entry(error="no")}, "met, without b"),
+        ({"b": Entry(error="no")}, "unknown"),
+    ],
+)
+def test_a_verdict_claims_no_more_than_was_measured(tmp_path, peers, verdict):
+    results = Results(tmp_path / "results.json", CONDITIONS)
+    results.workloads["W"], results.entries["W"] = SMALL, {ENGINE: Entry(seconds=[10]), **peers}
+    assert [ratio.verdict for ratio in ratios(results)] == [verdict]
+
+
+class Patched:
+    def __init__(self, acts):
+        self.acts, self.tau, self.batches = acts, 1.0, []
+
+    def set_tau(self, tau):
+        self.tau = tau if self.acts else 1.0
+
+    def generate(self, prompt, traces, new_tokens):
+        self.batches.append((self.tau, traces))
+        return [new_tokens] * traces
+
+    def top_logprob(self, prompt):
+        return -math.sqrt(self.tau)
+
+
+def test_the_same_job_runs_each_tau_and_refuses_a_patch_that_does_nothing():
+    order, peer = Order([1], 110, 3, same_job=True), Patched(acts=True)
+    assert run_one_tau(peer, order).lengths == [3] * 110
+    assert (peer.batches, peer.tau) == ([(tau, 10) for tau in TAU_GRID], 1)
+    with pytest.raises(RuntimeError, match="did not change the output"):
+        run_one_tau(Patched(acts=False), order)
