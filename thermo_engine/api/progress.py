@@ -58,7 +58,7 @@ class Progress:
         self._order = (
             self._election.order if self._election and options.early_stop != "off" else range(len(self._slots))
         )
-        self._launched = 0
+        self._launched = self._longest = 0
         self._ended: dict[int, Trace] = {}
         self.running: dict[LiveTrace, _Received] = {}
 
@@ -67,6 +67,11 @@ class Progress:
         return not self.running and (
             self._launched == len(self._order) or bool(self._election and self._election.decided)
         )
+
+    @property
+    def longest(self) -> int:
+        """How long its traces get: the most that one has been seen to take, and until then the most allowed."""
+        return self._longest or self.request.max_tokens
 
     def launch(self, spare: int = 0) -> dict[LiveTrace, Reply | None]:
         """The traces that the vote needs next, and up to `spare` more that it may come to need."""
@@ -99,6 +104,7 @@ class Progress:
         if update.finish_reason:
             del self.running[update.trace]
             ended = self._ended[received.index] = self._trace(received, update.trace.tokens, update.finish_reason)
+            self._longest = max(self._longest, len(ended.token_ids))
             if self._election and update.finish_reason != "cancelled":
                 self._election.record(received.index, ended.answer)
         return Piece(

@@ -11,6 +11,8 @@ from thermo_engine.api.results import Piece, Result
 from thermo_engine.engine.loop import Inbox, Loop
 from thermo_engine.engine.request import Request
 
+LEAST_BUSY = 12  # With fewer traces at once, a close vote waits for one round of them after another.
+
 
 class Stream:
     """An iterator over each `Piece` as it is made, and each prompt's `Result` in the order of the prompts.
@@ -98,10 +100,18 @@ class _Feeder:
             progress.request.caller = self.inbox
             self._open[progress.request] = progress
             self._unreported.append(progress)
-            running += self._launch(progress, spare=0 if self._jobs else self._loop.busy_traces - running)
+            running += self._launch(progress, spare=0 if self._jobs else self._busy(progress) - running)
         for progress in self._open.values():
-            if running < self._loop.busy_traces:
-                running += self._launch(progress, spare=self._loop.busy_traces - running)
+            if running < self._busy(progress):
+                running += self._launch(progress, spare=self._busy(progress) - running)
+
+    def _busy(self, progress: Progress) -> int:
+        """How many traces like its own keep the device busy. Up to here, one that may not be needed costs little.
+
+        A step reads the weights once, and all of each trace, which on average is half grown. So long traces are never
+        free to add, however idle the arithmetic units are.
+        """
+        return min(self._loop.busy_traces, max(2 * self._loop.busy_tokens // progress.longest, LEAST_BUSY))
 
     def _launch(self, progress: Progress, spare: int = 0) -> int:
         if traces := progress.launch(spare):

@@ -28,6 +28,12 @@ class ModelConfig:
     biases: frozenset[str] = frozenset()  # Among q, k, v, o, gate, up and down.
     qk_norm_tensors: tuple[str, ...] = ()  # The family's names for the query's norm and the key's.
 
+    @property
+    def weight_tokens(self) -> int:
+        """How many tokens' keys and values are as large as the matrices that each step reads."""
+        layer = self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp)
+        return (self.layers * layer + self.vocab * self.hidden) // (2 * self.layers * self.kv_heads * self.head_dim)
+
 
 def parse_config(config: Mapping[str, Any], name: str) -> ModelConfig:
     """Reads the spellings of transformers 4 and 5. `name` is the checkpoint's, for messages."""

@@ -56,6 +56,7 @@ class _Listener:
 class Loop:
     def __init__(self, runner: Runner) -> None:
         self.most_traces, self.busy_traces = runner.backend.most_traces, runner.backend.busy_traces
+        self.busy_tokens = runner.decoder.config.weight_tokens
         self.runner = runner
         self.scheduler = Scheduler(runner.pool, runner.backend.step_tokens, self.most_traces)
         self._stepper = Stepper(self.scheduler, runner.launch, self._report, runner.backend.overlaps)
