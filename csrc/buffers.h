@@ -62,8 +62,8 @@ void with_element_type(py::handle stored, const Body& body) {
 template <class T>
 struct MatrixArray : Array<T> {
   MatrixArray(py::handle object, int64_t depth)
-      : Array<T>("matrix", object, {kAny, ceil_div(depth, kSide), 2, kBlock}) {}
-  Matrix<T> get() const { return {this->data(), (*this)[0], (*this)[1]}; }
+      : Array<T>("matrix", object, {kAny, 2, ceil_div(depth, kSide), kBlock}) {}
+  Matrix<T> get() const { return {this->data(), (*this)[0], (*this)[2]}; }
 };
 
 template <class T>

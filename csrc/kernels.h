@@ -22,6 +22,15 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = 1.4426950408889634f;
 
+// Whether a loop that only waits for memory is faster with no prefetch instructions. On a Zen 3 it is, by a fifth.
+inline bool streams_best_unaided() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // Weights, keys and values are all stored as blocks of kSide × kSide, so that one inner loop multiplies by any of them.
 // A block's depth is the dimension that is summed over. In bfloat16 two depths share a 32-bit word.
 constexpr int kSide = 16, kBlock = kSide * kSide;
@@ -32,16 +41,16 @@ constexpr int block_index(int depth, int column) {
                                                  : depth * kSide + column;
 }
 
-// Blocks as [slabs, chunks, 2]: a slab is 2 × kSide output columns, and a chunk is kSide inputs. Padding is zero.
+// Blocks as [slabs, 2, chunks]: a slab is 2 × kSide output columns, and a chunk is kSide inputs. Padding is zero.
 template <class T>
 struct Matrix {
   T* data;
   int64_t slabs, chunks;
 
-  T* block(int64_t slab, int64_t chunk) const { return data + (slab * chunks + chunk) * 2 * kBlock; }
+  T* block(int64_t slab, int half, int64_t chunk) const { return data + ((2 * slab + half) * chunks + chunk) * kBlock; }
   T& at(int64_t column, int64_t depth) const {
-    return block(column / (2 * kSide),
-                 depth / kSide)[column / kSide % 2 * kBlock + block_index<T>(depth % kSide, column % kSide)];
+    return block(column / (2 * kSide), column / kSide % 2,
+                 depth / kSide)[block_index<T>(depth % kSide, column % kSide)];
   }
 };
 

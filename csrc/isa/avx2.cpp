@@ -10,7 +10,11 @@ namespace thermo::avx2 {
 
 using Vec = float __attribute__((vector_size(32)));
 constexpr int kTileRows = 6, kTileVectors = 2;
-inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+// A tile needs all 16 registers. Given the intrinsic, GCC moves sums from one to another and spills some.
+inline Vec multiply_add(Vec a, Vec b, Vec c) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+  return c;
+}
 inline Vec load_halves(const Float16* from) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from)); }
 
 #include "../ops/all.h"

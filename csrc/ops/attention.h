@@ -107,46 +107,48 @@ struct Attention {
 
   // Adds the run's keys to `count` lines, and meanwhile fetches the pages of `next`.
   void add_tile(const Run& run, const Run& next, int64_t line, int count) {
-    constexpr int kLines = kBlock * sizeof(T) / 64;
     const int pages = ceil_div(run.keys, kSide), next_pages = ceil_div(next.keys, kSide);
     const T *keys[kTilePages], *upcoming[kTilePages];
     for (int page = 0; page < kTilePages; ++page) {
       keys[page] = cache.keys(run.pages[std::min(page, pages - 1)], kv_head);
       upcoming[page] = page < next_pages ? cache.keys(next.pages[page], kv_head) : nullptr;
     }
-    const auto block = [&](int page, int64_t index) {
-      if (upcoming[page]) prefetch(upcoming[page] + index * kBlock, 0, kLines);
+    const auto block = [&](int64_t page, int64_t index) {
+      if (upcoming[page]) prefetch(upcoming[page] + index * kBlock, kBlock);
       return keys[page] + index * kBlock;
     };
 
     alignas(64) float buffer[kTilePages * kTileRows * kSide];
     const Strips<float> scores{buffer, kTileRows * kSide};
     for (int page = 0; page < pages; page += 2) {
-      const auto blocks = [&](int64_t chunk) { return BlockPair<T>{block(page, chunk), block(page + 1, chunk)}; };
+      const auto blocks = [&](int64_t chunk, int64_t half) { return block(page + half, chunk); };
       multiply<false>(count, queries.from(0, line), cache.chunks * kSide, blocks, scores.from(page, 0));
     }
     int64_t row = first_row + line / group, head = line % group;
     for (int i = 0; i < count; ++i) {
-      weigh(line + i, scores.from(0, i), pages, args.rows.positions[row] + 1 - run.tile * kTileKeys);
+      weigh(line + i, scores.from(0, i), args.rows.positions[row] + 1 - run.tile * kTileKeys);
       if (++head == group) head = 0, ++row;
     }
     for (int64_t chunk = 0; chunk < cache.chunks; chunk += 2) {
       const int64_t index = cache.chunks + chunk;
-      const auto blocks = [&](int64_t page) { return BlockPair<T>{block(page, index), block(page, index + 1)}; };
+      const auto blocks = [&](int64_t page, int64_t half) { return block(page, index + half); };
       multiply<true>(count, scores, run.keys, blocks, outputs.from(chunk, line));
     }
   }
 
   // Turns one line's scores into weights relative to its peak so far, and rescales its sums if that peak rose.
-  THERMO_INLINE void weigh(int64_t line, Strips<float> scores, int pages, int64_t visible) {
-    Vec largest = splat(peaks[line]);
-    for (int key = 0; key < pages * kSide; key += kLanes) {
-      float* at = scores.at(key / kSide, 0) + key % kSide;
-      if (key + kLanes > visible)
-        store(at, lane_numbers() < static_cast<float>(visible - key) ? load(at) : splat(-kInfinity));
-      largest = larger(largest, load(at));
+  THERMO_INLINE void weigh(int64_t line, Strips<float> scores, int64_t visible) {
+    const auto score = [=](int key) { return scores.at(key / kSide, 0) + key % kSide; };
+    if (visible < kTileKeys) {
+      THERMO_UNROLL
+      for (int key = 0; key < kTileKeys; key += kLanes) {
+        store(score(key), lane_numbers() < static_cast<float>(visible - key) ? load(score(key)) : splat(-kInfinity));
+      }
     }
-    for (int page = 0; args.entropy && page < pages; ++page)
+    Vec largest = splat(peaks[line]);
+    THERMO_UNROLL
+    for (int key = 0; key < kTileKeys; key += kLanes) largest = larger(largest, load(score(key)));
+    for (int page = 0; args.entropy && page < kTilePages; ++page)
       keep_largest(heaps + line * args.top, args.top, scores.at(page, 0), kSide);
 
     const float peak = largest_of(largest);
@@ -160,10 +162,10 @@ struct Attention {
       }
       peaks[line] = peak;
     }
-    for (int key = 0; key < pages * kSide; key += kLanes) {
-      float* at = scores.at(key / kSide, 0) + key % kSide;
-      const Vec weights = power_of_two(load(at) - peak);
-      store(at, weights);
+    THERMO_UNROLL
+    for (int key = 0; key < kTileKeys; key += kLanes) {
+      const Vec weights = power_of_two(load(score(key)) - peak);
+      store(score(key), weights);
       total += weights;
     }
     store(totals + line * kSide, total);

@@ -40,12 +40,12 @@ struct Remainders {
     }
   }
 
-  void add(const BFloat16* slab, Strips<float> sums) const {
+  void add(const Matrix<BFloat16>& matrix, int64_t slab, Strips<float> sums) const {
     for (int column = 0; column < 2 * kSide; column += kLanes) {
       Vec sum{};
       for (int i = 0; i < kCount; ++i) {
         const uint32_t depth = depths[i];
-        const BFloat16* block = slab + (depth / kSide * 2 + column / kSide) * kBlock;
+        const BFloat16* block = matrix.block(slab, column / kSide, depth / kSide);
         const Words pairs = load<Words>(block + block_index<BFloat16>(depth & (kSide - 2), column % kSide));
         sum = multiply_add(splat(values[i]), (Vec)(pairs << (~depth & 1) * 16 & 0xffff0000u), sum);
       }
@@ -97,23 +97,22 @@ void linear(Pool& pool, const LinearArgs& args, const Matrix<T>& matrix) {
 
   pool.run(passes.parts * matrix.slabs, [&](int64_t task, int) {
     const int64_t pass = task / matrix.slabs, slab = task % matrix.slabs;
-    const T* const weights = matrix.block(slab, 0);
-    const T* const upcoming = matrix.block((slab + 1) % matrix.slabs, 0);
+    const T* const weights = matrix.block(slab, 0, 0);
+    const T* const upcoming = matrix.block((slab + 1) % matrix.slabs, 0, 0);
     const int count = passes.size(pass);
+    // Each chunk of each tile fetches its part of the next slab, so that memory is read evenly and in order.
+    const int64_t part = count == 1 && streams_best_unaided() ? 0 : ceil_div(2 * kBlock, count);
     for (int i = 0; i < count; ++i) {
-      // Each tile fetches its part of the next slab, so that memory is read evenly while the arithmetic runs.
-      constexpr int kLines = 2 * kBlock * sizeof(T) / 64;
-      const int first_line = kLines * i / count, last_line = kLines * (i + 1) / count;
-      const auto blocks = [=](int64_t chunk) {
-        prefetch(upcoming + chunk * 2 * kBlock, first_line, last_line);
-        return BlockPair<T>{weights + chunk * 2 * kBlock, weights + (chunk * 2 + 1) * kBlock};
+      const auto blocks = [=](int64_t chunk, int64_t half) {
+        if (half == 0) prefetch(upcoming + (i * matrix.chunks + chunk) * part, part);
+        return weights + (half * matrix.chunks + chunk) * kBlock;
       };
       alignas(64) float buffer[2 * kTileRows * kSide];
       const Strips<float> sums{buffer, kTileRows * kSide};
       const int64_t tile = passes.begin(pass) + i;
       multiply<false>(tiles.size(tile), inputs(tile), depth, blocks, sums);
       if constexpr (kRounded) {
-        for (int r = 0; r < tiles.size(tile); ++r) remainders[tiles.begin(tile) + r].add(weights, sums.from(0, r));
+        for (int r = 0; r < tiles.size(tile); ++r) remainders[tiles.begin(tile) + r].add(matrix, slab, sums.from(0, r));
       }
       write_sums(args, slab, tiles.begin(tile), tiles.size(tile), sums);
     }

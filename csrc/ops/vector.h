@@ -1,7 +1,7 @@
 // Arithmetic on the instruction set's Vec, in the vector extensions that GCC and Clang share.
 
 #define THERMO_INLINE inline __attribute__((always_inline))
-#define THERMO_UNROLL _Pragma("GCC unroll 16")
+#define THERMO_UNROLL _Pragma("GCC unroll 32")
 
 constexpr int kLanes = sizeof(Vec) / sizeof(float);
 using Words = uint32_t __attribute__((vector_size(sizeof(Vec))));

@@ -54,7 +54,7 @@ class CpuBackend(Backend[Packed, CpuStep]):
 
     def _pack(self, parts: Sequence[Projection], columns: Sequence[np.ndarray], outputs: int) -> Packed:
         inputs, slabs = parts[0][0].shape[1], columns[-1][-1] // (2 * SIDE) + 1
-        blocks = self._zeros(slabs, -(-inputs // SIDE), 2, SIDE * SIDE).numpy()
+        blocks = self._zeros(slabs, 2, -(-inputs // SIDE), SIDE * SIDE).numpy()
         biases = np.zeros(slabs * 2 * SIDE, np.float32)
         for (weight, bias), places in zip(parts, columns, strict=True):
             stored = weight.to(self.dtype).contiguous().view(self._stored)
