@@ -125,3 +125,10 @@ def test_a_terminal_shows_progress_and_ctrl_c_prints_what_there_is(tiny):
     assert process.returncode == 130
     assert {trace["finish_reason"] for trace in traces} == {"cancelled"}
     assert all(trace["token_ids"] for trace in traces)
+
+
+def test_a_map_of_the_wrong_shape_is_refused_before_the_weights_are_read(generate, tmp_path, monkeypatch):
+    monkeypatch.setattr("thermo_engine.checkpoint.opening._stored", lambda *_: pytest.fail("the weights were read"))
+    (tmp_path / "map.json").write_text(json.dumps([[1] * 7] * 5))
+    status, _, errors = generate("Hi", "--tau", tmp_path / "map.json")
+    assert (status, "--tau is a map of shape [5, 7]" in errors) == (2, True)

@@ -1,0 +1,99 @@
+"""Every array of every call into C++, spoilt in each way in turn. It ends at a page that cannot be touched."""
+
+import contextlib
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+import torch
+
+from thermo_engine import Engine
+from thermo_engine.kernels import _cpu
+
+pytestmark = pytest.mark.in_process
+REFUSALS = (ValueError, TypeError, BufferError)
+
+
+def fenced(array):
+    """A copy, past whose end any access is a crash."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    whole = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = whole[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def never_valid(array):
+    yield array.astype(np.float64)
+    yield array.astype(array.dtype.newbyteorder())
+    yield array[..., None]
+    yield array.tolist() if array.size < 1000 else []
+    if array.size > 1:
+        yield np.stack([array, array], -1)[..., 0]
+        yield np.flip(array)
+        yield np.broadcast_to(array.flat[0], array.shape)
+
+
+def perhaps_valid(array):
+    for axis, size in enumerate(array.shape):
+        for other in {0, size // 2, max(size - 1, 0), size + 1}:
+            yield np.resize(array, (*array.shape[:axis], other, *array.shape[axis + 1 :]))
+    extremes = [np.nan, np.inf, -np.inf] if array.dtype.kind == "f" else [-1, np.iinfo(array.dtype).max]
+    for value in extremes:
+        yield np.full_like(array, value)
+
+
+@pytest.fixture(scope="module", params=[torch.float32, torch.bfloat16], ids=str)
+def calls(request, tiny):
+    """The first call of each kernel in a real run, and the arrays behind each `Rows`."""
+    kernels, made, rows, make_rows = _cpu.Cpu(_cpu.instruction_sets()[0], 2), {}, {}, _cpu.Rows
+
+    class Spy:
+        def __getattr__(self, name):
+            def call(*args):
+                kept = [fenced(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
+                made.setdefault(name, (getattr(kernels, name), kept))
+                return getattr(kernels, name)(*args)
+
+            return call
+
+    def note_rows(*args):
+        rows[built := make_rows(*args)] = [arg.copy() for arg in args]
+        return built
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_cpu, "Cpu", lambda *_: Spy())
+        patch.setattr(_cpu, "Rows", note_rows)
+        with Engine(tiny("qwen3", request.param), device="cpu", kv_cache="200KiB") as engine:
+            engine.generate(list(range(5, 40)), tau=0.9, max_tokens=2, entropy=True, repetition_penalty=1.2)
+    assert made.keys() >= {"pack", "linear", "attend", "sample"}
+    return list(made.values()), rows
+
+
+def spoilt(args, spoil):
+    for place, arg in enumerate(args):
+        for other in spoil(arg) if isinstance(arg, np.ndarray) else ():
+            yield [*args[:place], other, *args[place + 1 :]]
+
+
+def test_a_wrong_type_rank_or_stride_is_an_exception(calls):
+    made, rows = calls
+    for function, args in [*made, (_cpu.Rows, next(iter(rows.values())))]:
+        function(*args)
+        for changed in spoilt(args, never_valid):
+            with pytest.raises(REFUSALS):
+                function(*changed)
+
+
+def test_no_size_index_or_page_number_reaches_outside_a_buffer(calls):
+    made, rows = calls
+    for function, args in made:
+        for changed in spoilt(args, lambda array: map(fenced, perhaps_valid(array))):
+            with contextlib.suppress(*REFUSALS):
+                function(*changed)
+        for used in (arg for arg in args if isinstance(arg, _cpu.Rows)):
+            for changed in spoilt(rows[used], lambda array: map(fenced, perhaps_valid(array))):
+                with contextlib.suppress(*REFUSALS):
+                    function(*(_cpu.Rows(*changed) if arg is used else arg for arg in args))
