@@ -52,6 +52,8 @@ LAYOUTS = {
     "unicode-text.txt": 'id\tprompt\tanswer\n007\t"Café, ""x"";\nand y?"\t025\n8\tHalf of 1?\t0.5\n',
     "list.json": json.dumps(ROWS, indent=2),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "fenced.csv": f"```csv\n{CSV}```\n",
+    "pandas.json": json.dumps({name: {str(i): row[name] for i, row in enumerate(ROWS)} for name in ROWS[0]}),
     "lines.json": JSONL,
     "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "numbers.jsonl": JSONL.replace('"8"', "8.0").replace('"0.5"', "0.5"),
@@ -77,6 +79,12 @@ def test_parquet_needs_its_extra(tmp_path, monkeypatch):
         read_prompts(tmp_path / "p.parquet")
 
 
+def test_parquets_narrow_floats_and_unmarked_text_keep_their_meaning(tmp_path):
+    columns = {"prompt": pyarrow.array(["Café".encode()]), "answer": pyarrow.array([0.1], pyarrow.float32())}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "p.parquet")
+    assert plain(read_prompts(tmp_path / "p.parquet")) == [{"id": "0", "prompt": "Café", "answer": "0.1"}]
+
+
 def test_text_file_and_lone_column_keep_commas(prompts_in):
     rows = prompts_in("p.txt", 'Question, answer\n\n[1, 2] or "3"?\n')
     assert [(row.id, row.prompt) for row in rows] == [("0", "Question, answer"), ("1", '[1, 2] or "3"?')]
@@ -85,7 +93,7 @@ def test_text_file_and_lone_column_keep_commas(prompts_in):
 
 
 def test_prompt_may_be_messages_or_token_ids(prompts_in):
-    rows = prompts_in("p.jsonl", json.dumps({"messages": CHAT}) + '\n{"prompt": [1, 2]}')
+    rows = prompts_in("p.jsonl", json.dumps({"messages": CHAT}) + '\n{"prompt": [1, 2.0]}')
     assert [row.prompt for row in rows] == [CHAT, [1, 2]]
     assert prompts_in("p.tsv", f"id\tmessages\na\t{json.dumps(CHAT)}\n")[0].prompt == CHAT
 
@@ -101,6 +109,10 @@ def test_prompt_may_be_messages_or_token_ids(prompts_in):
         ("p.csv", "prompt,Prompt\na,b\n", "line 2: two columns are named `prompt`"),
         ("p.csv", "prompt;answer\nRoots?;2,5\n", "line 2: `answer` is 2,5, which may or may not have a decimal comma"),
         ("p.csv", "What is 1+1?\n", "line 1: expected a header"),
+        ("p.csv", "id,prompt,answer\n,-,(kg)\n1,a,2\n", "line 2: this looks like a row of units"),
+        ("p.json", '[{"prompt": "a",}]', "remove the comma before the closing bracket"),
+        ("p.jsonl", "{'prompt': 'a'}", "straight double quotes"),
+        ("p.jsonl", "// mine\n" + JSONL, "line 1: not valid JSON: Expecting value at column 1; JSON has no comments"),
         ("p.csv", "prompt\n", "p.csv has no rows"),
         ("p.csv", "prompt\nСколько будет\n".encode("cp1251"), "line 2: this is not valid UTF-8"),
         ("p.csv", "prompt\nCafé\n".encode() + b"caf\xe9\n", "line 3: this is not valid UTF-8"),

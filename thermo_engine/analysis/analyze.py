@@ -9,7 +9,7 @@ from thermo_engine.analysis.fork import analyze_fork
 from thermo_engine.analysis.inquiry import Inquiry, Kind
 from thermo_engine.analysis.quality import analyze_quality
 from thermo_engine.analysis.study import Study, Watcher
-from thermo_engine.evaluation.analyses import Analysis, check_room, save_analysis
+from thermo_engine.evaluation.analyses import Analysis, check_room
 
 _ANALYSES = {"entropy": analyze_entropy, "quality": analyze_quality, "cts": analyze_cts, "fork": analyze_fork}
 
@@ -26,4 +26,4 @@ def run_analysis(inquiry: Inquiry, watch: Watcher) -> Analysis:
     with Study(inquiry, watch) as study:
         if not inquiry.overwrite:
             check_room(study.out, inquiry.kind)
-        return save_analysis(_ANALYSES[inquiry.kind](study), study.out, overwrite=inquiry.overwrite)
+        return _ANALYSES[inquiry.kind](study).save(study.out, overwrite=inquiry.overwrite)

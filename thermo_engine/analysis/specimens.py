@@ -88,9 +88,9 @@ def from_result(result: Result) -> Iterator[Specimen]:
 
 
 def _from_result(row: Row, id: str) -> Iterator[Specimen]:
-    prompt, prompt_ids = prompt_of(row), _token_ids(row, "prompt_token_ids")
+    prompt, prompt_ids = prompt_of(row), row.token_ids("prompt_token_ids")
     for trace in nested_traces(row):
-        if (token_ids := _token_ids(trace, "token_ids")) is None:
+        if (token_ids := trace.token_ids("token_ids")) is None:
             raise trace.error("not a result of `generate --json`: it has no `token_ids`")
         if token_ids:
             yield Specimen(
@@ -127,13 +127,6 @@ def _tau_map(row: Row) -> list[list[float]] | None:
 
 def _tau_from(settings: Row) -> str | int | None:
     return name if (name := settings.text("tau_from")) in (None, "decode", "prompt") else settings.count("tau_from")
-
-
-def _token_ids(row: Row, name: str) -> list[int] | None:
-    ids = row.value(name)
-    if ids is None or (isinstance(ids, list) and all(type(token) is int and token >= 0 for token in ids)):
-        return ids
-    raise row.error(f"`{name}` must be a list of token ids")
 
 
 def varying(specimens: list[Specimen], field: str, held: str) -> dict[float, list[int]]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from thermo_engine.errors import InputError, ThermoError
 from thermo_engine.evaluation.folder import RunFolder
@@ -39,21 +39,20 @@ class Analysis:
         """What `analyze --json` prints: all but `data`."""
         return {"format_version": FORMAT_VERSION} | {name: getattr(self, name) for name in _BRIEF}
 
-
-def save_analysis(analysis: Analysis, run: Path, *, overwrite: bool) -> Analysis:
-    """The JSON comes last, since it is what readers look for."""
-    contents = {".png": analysis.figure} | ({".html": analysis.page.encode(errors="replace")} if analysis.page else {})
-    contents[".json"] = json.dumps(analysis.to_dict() | {"data": analysis.data}, allow_nan=False).encode()
-    folder = RunFolder(analysis_folder(run))
-    files = {folder.path / (analysis.kind + suffix): content for suffix, content in contents.items()}
-    try:
-        if not overwrite and any(would_be_lost(file, content) for file, content in files.items()):
-            _set_aside(_files(run, analysis.kind))
-        for file, content in files.items():
-            folder.replace(file.name, [content])
-    except OSError as error:
-        raise ThermoError(f"cannot write to {folder.path}: {error.strerror}") from None
-    return replace(analysis, files=tuple(files))
+    def save(self, run: Path, *, overwrite: bool = False) -> Self:
+        """Sets aside the last analysis of its kind. The JSON comes last, since it is what readers look for."""
+        contents = {".png": self.figure} | ({".html": self.page.encode(errors="replace")} if self.page else {})
+        contents[".json"] = json.dumps(self.to_dict() | {"data": self.data}, allow_nan=False).encode()
+        folder = RunFolder(analysis_folder(run))
+        files = {folder.path / (self.kind + suffix): content for suffix, content in contents.items()}
+        try:
+            if not overwrite and any(would_be_lost(file, content) for file, content in files.items()):
+                _set_aside(_files(run, self.kind))
+            for file, content in files.items():
+                folder.replace(file.name, [content])
+        except OSError as error:
+            raise ThermoError(f"cannot write to {folder.path}: {error.strerror}") from None
+        return replace(self, files=tuple(files))
 
 
 def check_room(run: Path, kind: str) -> None:

@@ -48,6 +48,8 @@ def find_header(text: IO[str], columns: Collection[str]) -> Header | None:
 def delimited_rows(text: IO[str], name: str, header: Header) -> Iterator[Row]:
     commas = _commas(text, name, header)
     for line, cells in _records(text, name, header):
+        if cells[0].strip() == "```":  # Its opening was taken for a title.
+            continue
         # Rows may leave off their last, empty cells, but one cell alone is more likely a footer or a broken line.
         if any(cell.strip() for cell in cells[len(header.names) :]) or len(cells) == 1 < sum(map(bool, header.names)):
             raise InputError(
@@ -56,8 +58,16 @@ def delimited_rows(text: IO[str], name: str, header: Header) -> Iterator[Row]:
             )
         if re.fullmatch(r"(?:grand |sub)?totals?:?", cells[0].strip(), re.I) and not all(map(str.strip, cells)):
             raise InputError(f"{name}, line {line}: this looks like a spreadsheet's row of totals; remove it")
+        if line == header.line + 1 and _are_units(cells):
+            raise InputError(f"{name}, line {line}: this looks like a row of units under the header; remove it")
         cells += [""] * (len(header.names) - len(cells))
         yield Row(f"{name}, line {line}", zip(header.names, cells, strict=False), commas)
+
+
+def _are_units(cells: list[str]) -> bool:
+    """Such as `,(ms),-,[tokens]`. One alone could be a choice, such as `(a)`."""
+    filled = [cell.strip() for cell in cells if cell.strip()]
+    return 1 < len(filled) < len(cells) and all(re.fullmatch(r"-|[(\[][^()\[\]]{1,12}[)\]]", cell) for cell in filled)
 
 
 def _records(text: IO[str], name: str, header: Header) -> Iterator[tuple[int, list[str]]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from thermo_engine.errors import InputError
 from thermo_engine.extras import needs_extra
@@ -77,13 +77,24 @@ def _json_rows(where: str, value: object, columns: Sequence[str], lines_are: str
             for number, row in enumerate(lists[0], 1):
                 yield from _json_rows(f"{where}, row {number}", row, columns, lines_are)
             return
-    if isinstance(value, dict):
+    if isinstance(value, dict) and (labels := _pandas_labels(value)):
+        for label in labels:
+            cells = {name: column[label] for name, column in value.items()}
+            yield from _json_rows(f"{where}, row {label}", cells, columns, lines_are)
+    elif isinstance(value, dict):
         if not all(map(is_blank, value.values())):
             yield Row(where, value.items())
     elif lines_are and isinstance(value, str):
         yield Row(where, [(lines_are, value)])
     elif value is not None:
         raise InputError(f'{where}: a row must be a JSON object, such as {{"{columns[0]}": ...}}')
+
+
+def _pandas_labels(value: dict[str, Any]) -> list[str]:
+    """The rows' labels, if this is what `DataFrame.to_json` writes by default: {"prompt": {"0": ...}, ...}."""
+    first = next(iter(value.values()), None)
+    alike = isinstance(first, dict) and all(isinstance(c, dict) and c.keys() == first.keys() for c in value.values())
+    return list(first) if isinstance(first, dict) and alike and all(map(str.isdecimal, first)) else []
 
 
 def _parquet_rows(file: IO[bytes], name: str) -> Iterator[Row]:
@@ -97,10 +108,19 @@ def _parquet_rows(file: IO[bytes], name: str) -> Iterator[Row]:
         if row_bytes > decoding.MAX_ROW_BYTES:  # Before it is unpacked: a small file can hold gigabytes.
             raise decoding.too_large(name, "a row")
         batches = parquet.iter_batches(batch_size=min(256, decoding.MAX_ROW_BYTES // max(row_bytes, 1)))
-        for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
+        for number, record in enumerate((record for batch in batches for record in _records(batch)), 1):
             if not all(map(is_blank, record.values())):
                 yield Row(f"{name}, row {number}", record.items())
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         if isinstance(error, InputError):
             raise
         raise InputError(f"{name} is not a readable Parquet file: {error}") from None
+
+
+def _records(batch: Any) -> list[dict[str, Any]]:
+    """Through its shortest decimal form, a float32 0.1 stays 0.1 and does not become 0.10000000149."""
+    for place, field in enumerate(batch.schema):
+        if str(field.type) == "float":
+            batch = batch.set_column(place, field.name, batch.column(place).cast("string").cast("float64"))
+    records: list[dict[str, Any]] = batch.to_pylist()
+    return records

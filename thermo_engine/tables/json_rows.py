@@ -41,7 +41,8 @@ def json_values(text: IO[str], name: str) -> Iterator[tuple[str, object]]:
 def read_json(path: Source) -> object:
     """The one value in a file."""
     name, text = name_of(path), read_text(path).rstrip("\x1a \t\n")
-    start = len(text) - len(text.lstrip("\ufeff \t\n"))
+    if (start := len(text) - len(text.lstrip("\ufeff \t\n"))) == len(text):
+        raise InputError(f"{name} is empty")
     value, end = _decode(text, start, name, 1 + text.count("\n", 0, start))
     if rest := text[end:].lstrip():
         line = 1 + text.count("\n", 0, len(text) - len(rest))
@@ -84,10 +85,9 @@ def _decode(text: str, at: int, name: str, line: int | None) -> tuple[object, in
     try:
         value, end = _DECODER.raw_decode(text, at)
     except json.JSONDecodeError as error:
-        hint = "; a backslash is written \\\\" if "escape" in error.msg else ""
         where = place(text.count("\n", at, error.pos))
         raise InputError(
-            f"{where}: not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}{hint}"
+            f"{where}: not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}{_hint(error)}"
         ) from None
     except ValueError as error:
         raise InputError(f"{place()}: {error}") from None
@@ -97,6 +97,21 @@ def _decode(text: str, at: int, name: str, line: int | None) -> tuple[object, in
         if _depth(value) <= MAX_DEPTH:
             return value, end
     raise InputError(f"{place()}: nested deeper than the limit of {MAX_DEPTH} levels")
+
+
+def _hint(error: json.JSONDecodeError) -> str:
+    """The usual causes, in text that was typed by hand, printed by Python or pasted from a chat."""
+    before, after = error.doc[max(error.pos - 80, 0) : error.pos].rstrip(), error.doc[error.pos : error.pos + 8]
+    causes = {
+        "a backslash is written \\\\": "escape" in error.msg,
+        "remove the Markdown fence": after.startswith("```"),
+        "JSON has no comments": after.startswith(("//", "/*", "#")),
+        'text goes in straight double quotes (")': after.startswith(tuple("'‘’“”„")),
+        "write true, false and null, in lower case": after.startswith(("True", "False", "None")),
+        "remove the comma before the closing bracket": before.endswith(",") and after.startswith(("]", "}")),
+        "the text ends too soon; is the file cut short?": not after or "Unterminated" in error.msg,
+    }
+    return next((f"; {cause}" for cause, applies in causes.items() if applies), "")
 
 
 def _depth(value: object) -> int:

@@ -62,8 +62,8 @@ def prompt_of(row: Row) -> Prompt | None:
     if column != "messages" and not isinstance(value, list):
         return _encodable(row, row.text(column) or "")
     if isinstance(value, list) and value:
-        if all(type(item) is int and item >= 0 for item in value):
-            return value
+        if all(type(item) in (int, float) for item in value):
+            return row.token_ids(column)
         if all(isinstance(item, dict) for item in value):
             return [_message(row, number, item) for number, item in enumerate(value, 1)]
     raise row.error(f"`{column}` must be a list of messages, each with a role and content, or of token ids")

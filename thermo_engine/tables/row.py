@@ -5,6 +5,7 @@ import re
 import reprlib
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from typing import Literal
@@ -61,6 +62,9 @@ class Row:
             return str(int(cell)) if cell.is_integer() and abs(cell) < 2**53 else repr(cell)
         if isinstance(cell, int | Decimal):
             return str(cell)
+        if isinstance(cell, bytes):  # Some writers of Parquet do not mark text as such.
+            with suppress(UnicodeDecodeError):
+                return cell.decode()
         raise self.error(f"`{name}` must be text or a number, not {_shown(cell)}")
 
     def verbatim(self, name: str) -> str:
@@ -103,6 +107,14 @@ class Row:
         ):
             return int(number)
         raise self.error(f"`{name}` must be a whole number, 0 or more, not {_shown(text)}")
+
+    def token_ids(self, name: str) -> list[int] | None:
+        """A list, whose whole numbers may be stored as `5.0` or as text."""
+        if (ids := self.value(name)) is None or (isinstance(ids, list) and all(type(i) is int and i >= 0 for i in ids)):
+            return ids
+        if isinstance(ids, list) and all(re.fullmatch(r"\d{1,9}(?:\.0)?", str(token)) for token in ids):
+            return [int(float(token)) for token in ids]
+        raise self.error(f"`{name}` must be a list of token ids, not {_shown(ids)}")
 
     def flag(self, name: str) -> bool | None:
         if (text := self.text(name)) is None:
