@@ -20,6 +20,7 @@ with atheris.instrument_imports(include=["thermo_engine"]) if __name__ == "__mai
     from thermo_engine.voting import Equivalence, extract_answer, is_correct
     from thermo_engine.voting.extraction import TASKS
 
+_FOLDER = tempfile.TemporaryDirectory()
 _SUFFIXES = [".csv", ".jsonl", ".json", ".txt", ""]
 _EQUIVALENCES = {task: Equivalence(task) for task in TASKS}
 # Formulas are math-verify's to parse, in a process with limits of its own. Here each stands for itself.
@@ -32,15 +33,14 @@ def taus(data):
     for parse in (parse_temperatures, lambda text: parse_size(text, "--kv-cache")):
         with suppress(InputError):
             parse(text)
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "map.npy" if data.startswith(b"\x93") else "map.json")
-        file.write_bytes(data)
-        for given in (text, file):
-            with suppress(InputError):
-                values = parse_taus(given)
-                assert values.ndim in (1, 3)
-                assert 1 <= len(values) <= MOST_VALUES
-                assert LEAST_TAU <= values.min() <= values.max() <= MOST_TAU
+    file = Path(_FOLDER.name, "map.npy" if data.startswith(b"\x93") else "map.json")
+    file.write_bytes(data)
+    for given in (text, file):
+        with suppress(InputError):
+            values = parse_taus(given)
+            assert values.ndim in (1, 3)
+            assert 1 <= len(values) <= MOST_VALUES
+            assert LEAST_TAU <= values.min() <= values.max() <= MOST_TAU
 
 
 def answers(data):
@@ -57,12 +57,11 @@ def answers(data):
 
 def tables(data):
     """The first byte chooses the file's suffix."""
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "rows" + _SUFFIXES[sum(data[:1]) % len(_SUFFIXES)])
-        file.write_bytes(data[1:])
-        for read in (_golds, read_problems, lambda file: from_rows(open_file(file)[1])):
-            with suppress(InputError):
-                list(read(file))
+    file = Path(_FOLDER.name, "rows" + _SUFFIXES[sum(data[:1]) % len(_SUFFIXES)])
+    file.write_bytes(data[1:])
+    for read in (_golds, read_problems, lambda file: from_rows(open_file(file)[1])):
+        with suppress(InputError):
+            list(read(file))
 
 
 def _golds(file):

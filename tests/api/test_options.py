@@ -79,6 +79,8 @@ def test_a_bad_map_file_is_refused_with_its_place(tmp_path, text, message):
 
 def test_bad_map_files_are_named(tmp_path):
     np.save(tmp_path / "pickled.npy", np.array([{}], object))
+    np.save(tmp_path / "not-text.npy", np.array([0x31, 0x800032], np.uint32).view("U1"))
+    np.save(tmp_path / "hollow.npy", np.empty((10**10, 0), "U1"))
     for name, text in {"empty.npy": "", "cut.json": "[[1,", "object.json": "{}", "deep.json": "[" * 10**5}.items():
         (tmp_path / name).write_text(text)
     for path in [*tmp_path.iterdir(), tmp_path / "absent.json"]:

@@ -1,6 +1,7 @@
 """Turns numbers in lists, arrays, tensors or files into one float64 array. Its size is checked before it is made."""
 
 import math
+import sys
 import tokenize
 import warnings
 from pathlib import Path
@@ -64,12 +65,18 @@ def _floats(given: Any, place: tuple[int, ...], room: int) -> Values:
     if isinstance(given, list | tuple | range):
         return _stacked(given, place, room)
     shape = getattr(given, "shape", ())
-    _check_size(math.prod(shape), len(shape), place, room)
+    _check_size(math.prod(max(size, 1) for size in shape), len(shape), place, room)
     try:
         values = np.asarray(given.detach().cpu().numpy() if hasattr(given, "detach") else given)
     except (ValueError, TypeError):
         values = np.array(None)
     if values.dtype.kind == "U" and values.itemsize:
+        # NumPy takes any four bytes of a file for a character, and Python does not.
+        if (
+            np.frombuffer(values.astype(values.dtype.newbyteorder("=")).tobytes(), np.uint32).max(initial=0)
+            > sys.maxunicode
+        ):
+            raise _Unfit("holds damaged text", place)
         return _floats(values.tolist(), place, room)
     if values.dtype.kind not in "fiu":
         raise _Unfit(
