@@ -24,7 +24,7 @@ _FOLDER = tempfile.TemporaryDirectory()
 _SUFFIXES = [".csv", ".jsonl", ".json", ".txt", ""]
 _EQUIVALENCES = {task: Equivalence(task) for task in TASKS}
 # Formulas are math-verify's to parse, in a process with limits of its own. Here each stands for itself.
-_EQUIVALENCES["math"]._worker.ask = lambda formulas: formulas
+_EQUIVALENCES["math"]._worker.ask = lambda formulas: [f"#{formula}" for formula in formulas]
 
 
 def taus(data):

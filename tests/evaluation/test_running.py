@@ -12,7 +12,8 @@ import pandas
 import pytest
 
 from thermo_engine import Engine, InputError, Report, ThermoError, evaluate
-from thermo_engine.evaluation.folder import RunFolder, RunWriter
+from thermo_engine.evaluation.folder import RunFolder
+from thermo_engine.evaluation.writer import RunWriter
 
 SMALL = {"tau": [0.9, 1.0, 1.1], "n": 2, "max_tokens": 8, "seed": 3, "threads": 1, "device": "cpu"}
 STORED = Path(__file__).with_name("run_v1")

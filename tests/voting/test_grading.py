@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from thermo_engine.errors import InputError
-from thermo_engine.voting import Grade, grade, is_correct, pass_at_k
+from thermo_engine.voting import is_correct, pass_at_k
 
 
 @pytest.mark.parametrize(
@@ -48,11 +48,6 @@ from thermo_engine.voting import Grade, grade, is_correct, pass_at_k
 )
 def test_answer_against_gold(maths, answer, gold, correct):
     assert is_correct(answer, gold, maths) is correct
-
-
-def test_grade_reads_the_text_first(maths):
-    assert grade(r"So \boxed{\frac12}", "0.5", maths) == Grade(r"\frac12", True)
-    assert grade(r"So \boxed{\frac12}", "0.5", maths, thinking=True) == Grade(None, False)
 
 
 def test_pass_at_k_is_the_share_of_draws_with_a_correct_trace():

@@ -14,11 +14,11 @@ from thermo_engine.api.job import make_jobs, tau_start
 from thermo_engine.api.options import Options
 from thermo_engine.api.results import Result
 from thermo_engine.checkpoint import Checkpoint, open_checkpoint
+from thermo_engine.checkpoint.identity import folder_hash
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.analyses import analysis_folder
 from thermo_engine.evaluation.benchmarks import BENCHMARKS, load_problems
 from thermo_engine.evaluation.folder import TRACES, RunFolder
-from thermo_engine.evaluation.planning import folder_hash
 from thermo_engine.tables import prompts_in
 from thermo_engine.voting import Task
 

@@ -11,14 +11,14 @@ from thermo_engine.cli.terminal import print_json, print_table, print_vote, stdo
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.folder import RunFolder
 from thermo_engine.evaluation.grades import grade_run
-from thermo_engine.tables import Problem, read_problems
+from thermo_engine.tables import RecordedProblem, read_problems
 from thermo_engine.tables.traces import RecordedTrace
 from thermo_engine.voting import EarlyStop, Election, Equivalence, Task, Vote, VoteRule
 
 
 @dataclass(frozen=True)
 class _Outcome:
-    problem: Problem
+    problem: RecordedProblem
     vote: Vote
     traces_used: int
     tokens_used: int | None
@@ -70,7 +70,7 @@ def vote(
         stdout.print(_saving(outcomes))
 
 
-def _from_run(folder: RunFolder, task: Task | None) -> list[Problem]:
+def _from_run(folder: RunFolder, task: Task | None) -> list[RecordedProblem]:
     """Through its grades and in a fixed order, so that the votes are the report's, whichever trace ended first."""
     manifest = folder.manifest()
     if manifest.task == "code":
@@ -82,13 +82,13 @@ def _from_run(folder: RunFolder, task: Task | None) -> list[Problem]:
         for method, variants in manifest.methods.items():
             own = [mark for slot, mark in sorted(marks.items()) if slot.method == method]
             if traces := [RecordedTrace(variants[m.variant]["tau"], m.sample, m.answer, True, m.n_tokens) for m in own]:
-                problems.append(Problem(id_, method, manifest.task, traces))
+                problems.append(RecordedProblem(id_, method, manifest.task, traces))
     if not problems:
         raise InputError(f"{folder.path} has no traces yet")
     return problems
 
 
-def _replay(problem: Problem, rule: VoteRule, equivalence: Equivalence, early_stop: EarlyStop) -> _Outcome:
+def _replay(problem: RecordedProblem, rule: VoteRule, equivalence: Equivalence, early_stop: EarlyStop) -> _Outcome:
     traces = problem.traces
     try:
         election = Election([t.tau for t in traces], [t.sample for t in traces], rule, equivalence, early_stop)

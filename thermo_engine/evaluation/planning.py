@@ -1,7 +1,5 @@
 """Works out which traces an experiment still lacks. It needs no weights, so bad input is refused early."""
 
-import hashlib
-import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -13,13 +11,15 @@ from thermo_engine.api.job import Job, Variant, make_jobs, tau_maps, wanted_toke
 from thermo_engine.api.options import Options
 from thermo_engine.api.sweeps import parse_taus
 from thermo_engine.checkpoint import Checkpoint
+from thermo_engine.checkpoint.identity import folder_hash
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.benchmarks import load_problems
 from thermo_engine.evaluation.experiment import Experiment
-from thermo_engine.evaluation.folder import RunFolder, check_usable
+from thermo_engine.evaluation.folder import RunFolder
 from thermo_engine.evaluation.manifest import Manifest, Slot
 from thermo_engine.evaluation.methods import Grid, parse_methods
 from thermo_engine.evaluation.problems import GradedTask, ProblemSet
+from thermo_engine.evaluation.writer import check_usable
 
 MOST_RUN_TRACES = 20_000_000  # The paper's largest run has 435,270.
 
@@ -27,8 +27,6 @@ MOST_RUN_TRACES = 20_000_000  # The paper's largest run has 435,270.
 _SETTINGS = """seed tau_from paired top_p top_k min_p repetition_penalty max_tokens stop raw system think
     thinking_budget""".split()  # noqa: SIM905
 _END_OF_FUNCTION = ("\ndef ", "\nclass ", "\nif ", "\nprint(", "\nassert ", "\n#")
-# Notes and results that are saved beside a model do not make it another model.
-_MODEL_FILE = re.compile(r".*\.safetensors|(?:.*config|tokenizer|chat_template|.*tokens|vocab|merges)(?:_map)?\.\w+")
 
 
 @dataclass(frozen=True)
@@ -125,18 +123,3 @@ def make_plan(experiment: Experiment) -> Plan:
         raise InputError(f"this run has {traces:,} traces, and the limit is {MOST_RUN_TRACES:,}; lower -n or --limit")
     slots = [slot for method in methods for slot in manifest.slots(method, options.n)]
     return Plan(folder, checkpoint, problems, manifest, jobs, slots)
-
-
-def folder_hash(folder: Path) -> str | None:
-    """A folder has no commit, and training often saves new weights under the old name."""
-    if not folder.is_dir():
-        return None
-    hashed = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
-        if _MODEL_FILE.fullmatch(path.name) and path.is_file():
-            try:
-                with path.open("rb") as file:
-                    hashed.update(hashlib.file_digest(file, "sha256").digest())
-            except OSError as error:
-                raise InputError(f"cannot read {path}: {error.strerror}") from None
-    return f"sha256:{hashed.hexdigest()}"

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 from thermo_engine.api.results import Piece
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.experiment import Experiment
-from thermo_engine.evaluation.folder import RunFolder, RunWriter
+from thermo_engine.evaluation.folder import RunFolder
 from thermo_engine.evaluation.planning import Plan, Work, make_plan
+from thermo_engine.evaluation.writer import RunWriter
 from thermo_engine.workers import open_engines
 
 if TYPE_CHECKING:

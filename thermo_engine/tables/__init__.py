@@ -5,12 +5,12 @@ from thermo_engine.tables.formats import read_rows
 from thermo_engine.tables.json_rows import read_json
 from thermo_engine.tables.prompts import PROMPT_COLUMNS, PromptRow, prompt_of, prompts_in, read_prompts
 from thermo_engine.tables.row import Row, parse_number
-from thermo_engine.tables.traces import Problem, nested_traces, read_problems, recorded_answer, settings_of
+from thermo_engine.tables.traces import RecordedProblem, nested_traces, read_problems, recorded_answer, settings_of
 
 __all__ = [
     "PROMPT_COLUMNS",
-    "Problem",
     "PromptRow",
+    "RecordedProblem",
     "Row",
     "nested_traces",
     "parse_number",

@@ -28,7 +28,7 @@ class RecordedTrace:
 
 
 @dataclass
-class Problem:
+class RecordedProblem:
     """The traces that vote together. `method` is the sweep's name in a run folder."""
 
     id: str
@@ -52,7 +52,7 @@ def recorded_answer(row: Row, task: Task, parent: Row | None = None) -> str | No
     )
 
 
-def read_problems(path: Source, task: Task | None = None, *, needs_tau: bool = True) -> list[Problem]:
+def read_problems(path: Source, task: Task | None = None, *, needs_tau: bool = True) -> list[RecordedProblem]:
     """From `generate`'s output, a row per trace, or a run folder. With no `task`, it is the file's own, or math."""
     if os.path.isdir(path):
         path = Path(path, "traces.jsonl")
@@ -63,7 +63,7 @@ def read_problems(path: Source, task: Task | None = None, *, needs_tau: bool = T
         key = (id_.strip(), (row.text("method") or "").strip() or None)
         own_task = _task(row)
         if key not in gatherings:
-            gatherings[key] = _Gathering(Problem(*key, task or own_task or "math"), needs_tau)
+            gatherings[key] = _Gathering(RecordedProblem(*key, task or own_task or "math"), needs_tau)
         gatherings[key].add(row, own_task)
     return [gathering.finish() for gathering in gatherings.values()]
 
@@ -71,7 +71,7 @@ def read_problems(path: Source, task: Task | None = None, *, needs_tau: bool = T
 class _Gathering:
     """Collects one problem's traces, keeping none of their texts."""
 
-    def __init__(self, problem: Problem, needs_tau: bool) -> None:
+    def __init__(self, problem: RecordedProblem, needs_tau: bool) -> None:
         self._problem, self._needs_tau = problem, needs_tau
         self._prompt: object = None
         self._seen: Counter[float] = Counter()
@@ -93,7 +93,7 @@ class _Gathering:
             has_verdict = trace.value("answer") is not None or (trace.has("answer") and row.value("vote") is not None)
             self._add(trace, row, same_task and has_verdict)
 
-    def finish(self) -> Problem:
+    def finish(self) -> RecordedProblem:
         if self._prompt_opens_thinking:
             for index in self._never_closed:
                 self._problem.traces[index] = replace(self._problem.traces[index], answer=None)

@@ -3,20 +3,18 @@
 from thermo_engine.voting.election import EarlyStop, Election
 from thermo_engine.voting.equivalence import Equivalence
 from thermo_engine.voting.extraction import Task, extract_answer
-from thermo_engine.voting.grading import Grade, grade, is_correct, pass_at_k
+from thermo_engine.voting.grading import is_correct, pass_at_k
 from thermo_engine.voting.rule import Pool, Vote, VoteRule
 
 __all__ = [
     "EarlyStop",
     "Election",
     "Equivalence",
-    "Grade",
     "Pool",
     "Task",
     "Vote",
     "VoteRule",
     "extract_answer",
-    "grade",
     "is_correct",
     "pass_at_k",
 ]

@@ -8,7 +8,6 @@ for a fraction, a renamed constant, and a number given with its working or its l
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 
 from thermo_engine.errors import InputError
@@ -21,18 +20,6 @@ ROUNDED_DIGITS = 4  # the fewest significant digits with which a rounded decimal
 # As in `m + n = 107`, or a multiple-choice `(C) 12`.
 _NAMED_VALUE = re.compile(r"(?:[^=<>,;!]{1,200}=|(?:\\[a-z]{4,6} ?\{ ?)?\([A-E]\)[ }]*(?:\\ |~)?)([^=]{1,200})")
 _LETTER = re.compile(r"\\(?:text|mathrm|mathbb) ?\{[^{}]*\}|\\[A-Za-z]+|[A-Za-z]{3,}|([A-Za-z])")
-
-
-@dataclass(frozen=True)
-class Grade:
-    answer: str | None
-    correct: bool
-
-
-def grade(text: str, gold: str, equivalence: Equivalence, *, thinking: bool = False, truncated: bool = False) -> Grade:
-    """Extract the answer of `text`, as `extract_answer` does, and mark it."""
-    answer = extract_answer(text, equivalence.task, thinking=thinking, truncated=truncated)
-    return Grade(answer, is_correct(answer, gold, equivalence))
 
 
 def is_correct(answer: str | None, gold: str, equivalence: Equivalence) -> bool:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from thermo_engine.errors import InputError
-from thermo_engine.evaluation.analyses import read_analyses, shown
+from thermo_engine.evaluation.analyses import read_analyses
 from thermo_engine.evaluation.folder import RunFolder
 from thermo_engine.evaluation.grades import grade_run
+from thermo_engine.evaluation.report.cells import shown
 from thermo_engine.evaluation.report.exports import cells_to_markdown, to_csv, to_markdown
 from thermo_engine.evaluation.report.findings import findings
 from thermo_engine.evaluation.report.outcomes import comparable

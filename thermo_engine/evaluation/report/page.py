@@ -4,8 +4,9 @@ import base64
 import hashlib
 from importlib.resources import files
 
-from thermo_engine.evaluation.analyses import TITLES, Analysis, shown
+from thermo_engine.evaluation.analyses import TITLES, Analysis
 from thermo_engine.evaluation.html import render
+from thermo_engine.evaluation.report.cells import shown
 from thermo_engine.evaluation.report.charts import draw
 from thermo_engine.evaluation.report.outcomes import Outcomes
 from thermo_engine.evaluation.report.reading import packed, question
