@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.fuzz import TARGETS
 
-WORDS = ['prompt', 'id', 'tau', 'text', '1', '0', '.', 'e', '-', ',', ';', ':', '"', '{', '}', '[', ']', '\n', '@', '\\boxed{', '\\frac', '</think>']
+WORDS = ["prompt", "id", "tau", "text", "\\boxed{", "\\frac", "</think>", *'10.e-,;:"{}[]\n@']
 
 
 @pytest.mark.parametrize("target", TARGETS)
