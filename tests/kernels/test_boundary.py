@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import torch
 
+from tests.kernels.cases import make_draws
 from thermo_engine import Engine
 from thermo_engine.kernels import _cpu
+from thermo_engine.kernels.cpu import CpuBackend
 
 pytestmark = pytest.mark.in_process
 REFUSALS = (ValueError, TypeError, BufferError)
@@ -97,3 +99,12 @@ def test_no_size_index_or_page_number_reaches_outside_a_buffer(calls):
             for changed in spoilt(rows[used], lambda array: map(fenced, perhaps_valid(array))):
                 with contextlib.suppress(*REFUSALS):
                     function(*(_cpu.Rows(*changed) if arg is used else arg for arg in args))
+
+
+def test_logits_past_two_to_the_31_elements():
+    backend, vocab = CpuBackend(_cpu.instruction_sets()[0], torch.float32, 2), 1 << 17
+    rows = 2**31 // vocab + 2
+    memory = mmap.mmap(-1, 4 * rows * vocab, flags=mmap.MAP_PRIVATE)  # Only the row that is written takes memory.
+    logits = torch.frombuffer(memory, dtype=torch.float32).view(rows, vocab)
+    logits[-1, 12345] = 50
+    assert backend.sample(logits, make_draws(rows=rows - 1))[0, 0] == 12345
