@@ -3,6 +3,8 @@
 #include <pybind11/stl.h>
 #include <unistd.h>
 
+#include <chrono>
+#include <map>
 #include <memory>
 
 #include "buffers.h"
@@ -60,7 +62,7 @@ class Cpu {
       const Indices columns("columns", columns_in, {weight[0]});
       const MatrixArray<T> matrix(matrix_in, weight[1]);
       require(columns.all_below(matrix[0] * 2 * kSide), "a column lies outside the matrix");
-      run(thermo::pack<T>, weight.data(), weight[0], weight[1], columns.data(), matrix.get());
+      run("pack", thermo::pack<T>, weight.data(), weight[0], weight[1], columns.data(), matrix.get());
     });
   }
 
@@ -71,7 +73,7 @@ class Cpu {
       const Indices columns("columns", columns_in, {out[0]});
       const MatrixArray<T> matrix(matrix_in, out[1]);
       require(columns.all_below(matrix[0] * 2 * kSide), "a column lies outside the matrix");
-      run(thermo::unpack<T>, matrix.get(), columns.data(), out[0], out[1], out.data());
+      run("unpack", thermo::unpack<T>, matrix.get(), columns.data(), out[0], out[1], out.data());
     });
   }
 
@@ -83,8 +85,8 @@ class Cpu {
       const ConstFloats bias("bias", bias_in, {matrix[0] * 2 * kSide}, kOptional);
       const Floats out("out", out_in, {x[0], kAny});
       require(x[1] > 0 && ceil_div(out[1], gated ? kSide : 2 * kSide) == matrix[0], "out does not fit the matrix");
-      run(std::get<Linear<T>>(*kernels_), LinearArgs{x[0], x[1], out[1], x.data(), bias.data(), gated, out.data()},
-          matrix.get());
+      run("linear", std::get<Linear<T>>(*kernels_),
+          LinearArgs{x[0], x[1], out[1], x.data(), bias.data(), gated, out.data()}, matrix.get());
     });
   }
 
@@ -92,7 +94,7 @@ class Cpu {
     const Floats residual("residual", residual_in, {kAny, kAny}), out("out", out_in, {residual[0], residual[1]});
     const ConstFloats update("update", update_in, {residual[0], residual[1]}, kOptional);
     const ConstFloats weight("weight", weight_in, {residual[1]});
-    run(std::get<AddNorm>(*kernels_),
+    run("add_norm", std::get<AddNorm>(*kernels_),
         NormArgs{residual[0], residual[1], residual.data(), update.data(), weight.data(), eps, out.data()});
   }
 
@@ -110,7 +112,7 @@ class Cpu {
       const ConstFloats q_norm("q_norm", q_norm_in, {size}, kOptional), k_norm("k_norm", k_norm_in, {size}, kOptional);
       const RopeArgs args{rows.within(cache[0]), heads,         size,       qkv.data(), cos.data(), sin.data(),
                           q_norm.data(),         k_norm.data(), norm_first, eps,        q.data()};
-      run(std::get<RotateAndStore<T>>(*kernels_), args, cache.get());
+      run("rotate", std::get<RotateAndStore<T>>(*kernels_), args, cache.get());
     });
   }
 
@@ -125,7 +127,7 @@ class Cpu {
       require(entropy_in.is_none() ? top == 0 : top > 0, "entropy and top go together");
       const AttentionArgs args{rows.within(cache[0]), q[1], q[2], q.data(), tau.data(), out.data(), top,
                                entropy.data()};
-      run(std::get<Attend<T>>(*kernels_), args, cache.get());
+      run("attend", std::get<Attend<T>>(*kernels_), args, cache.get());
     });
   }
 
@@ -155,20 +157,44 @@ class Cpu {
                   x.penalty > 0 && x.penalty < kInfinity,
               "a draw's settings are out of range");
     }
-    run(std::get<Sample>(*kernels_), args);
+    run("sample", std::get<Sample>(*kernels_), args);
   }
+
+  double multiply_idly(int64_t rounds, bool narrow) {
+    double operations = 0;
+    run("ceilings", [&](Pool& pool) {
+      operations = narrow ? std::get<MultiplyIdly<BFloat16>>(*kernels_)(pool, rounds, {})
+                          : std::get<MultiplyIdly<float>>(*kernels_)(pool, rounds, {});
+    });
+    return operations;
+  }
+
+  void add_up(py::handle values_in) {
+    const ConstFloats values("values", values_in, {kAny});
+    run("ceilings", std::get<AddUp>(*kernels_), values.data(), values[0]);
+  }
+
+  // Spent inside each kernel so far.
+  std::map<std::string_view, double> seconds() const { return seconds_; }
 
  private:
   template <class Kernel, class... Args>
-  void run(Kernel kernel, const Args&... args) {
-    const py::gil_scoped_release released;
-    const std::lock_guard<std::mutex> lock(busy_);
-    kernel(*pool_, args...);
+  void run(std::string_view name, Kernel kernel, const Args&... args) {
+    std::chrono::duration<double> spent;
+    {
+      const py::gil_scoped_release released;
+      const std::lock_guard<std::mutex> lock(busy_);
+      const auto began = std::chrono::steady_clock::now();
+      kernel(*pool_, args...);
+      spent = std::chrono::steady_clock::now() - began;
+    }
+    seconds_[name] += spent.count();
   }
 
   const Kernels* kernels_ = nullptr;
   std::unique_ptr<Pool> pool_;
   std::mutex busy_;
+  std::map<std::string_view, double> seconds_;  // Guarded by the GIL.
   const pid_t process_ = getpid();
 };
 
@@ -181,7 +207,9 @@ PYBIND11_MODULE(_cpu, module) {
     for (const auto& set : instruction_sets()) names.push_back(set.first);
     return names;
   });
-  py::class_<StepRows>(module, "Rows").def(py::init<py::handle, py::handle, py::handle>());
+  py::class_<StepRows>(module, "Rows")
+      .def(py::init<py::handle, py::handle, py::handle>())
+      .def("assign", [](StepRows& self, const StepRows& other) { self = other; });
   py::class_<Cpu>(module, "Cpu")
       .def(py::init<const std::string&, int>())
       .def("pack", &Cpu::pack)
@@ -190,7 +218,10 @@ PYBIND11_MODULE(_cpu, module) {
       .def("add_norm", &Cpu::add_norm)
       .def("rotate_and_store", &Cpu::rotate_and_store)
       .def("attend", &Cpu::attend)
-      .def("sample", &Cpu::sample);
+      .def("sample", &Cpu::sample)
+      .def("multiply_idly", &Cpu::multiply_idly)
+      .def("add_up", &Cpu::add_up)
+      .def("seconds", &Cpu::seconds);
 }
 
 }  // namespace thermo

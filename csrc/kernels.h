@@ -112,7 +112,7 @@ struct AttentionArgs {
   float* entropy;    // [rows, heads], or null
 };
 
-// The rows of `Draws.integers` and `Draws.reals` in kernels/interface.py, which says what the fields mean.
+// The rows of `Draws.integers` and `Draws.reals` in kernels/plan.py, which says what the fields mean.
 struct DrawIntegers {
   int64_t row, stream, position, top_k, forced, seen_begin, seen_end;
 };
@@ -141,10 +141,14 @@ template <class T>
 using RotateAndStore = void (*)(Pool&, const RopeArgs&, const Cache<T>&);
 template <class T>
 using Attend = void (*)(Pool&, const AttentionArgs&, const Cache<T>&);
+template <class T>
+using MultiplyIdly = double (*)(Pool&, int64_t rounds, T);
+using AddUp = void (*)(Pool&, const float*, int64_t count);
 
 // Read with std::get and the type of the kernel.
-using Kernels = std::tuple<Linear<float>, Linear<BFloat16>, RotateAndStore<float>, RotateAndStore<Float16>,
-                           Attend<float>, Attend<Float16>, AddNorm, Sample>;
+using Kernels =
+    std::tuple<Linear<float>, Linear<BFloat16>, RotateAndStore<float>, RotateAndStore<Float16>, Attend<float>,
+               Attend<Float16>, AddNorm, Sample, MultiplyIdly<float>, MultiplyIdly<BFloat16>, AddUp>;
 
 // Each is defined in its file under isa/, on the architectures that have it.
 extern const Kernels kAvx512Bf16, kAvx512, kAvx2, kNeon, kPortable;

@@ -15,13 +15,9 @@
 #include "entropy.h"
 #include "attention.h"
 #include "sample.h"
+#include "ceilings.h"
 // clang-format on
 
-constexpr Kernels kKernels{linear<float>,
-                           linear<BFloat16>,
-                           rotate_and_store<float>,
-                           rotate_and_store<Float16>,
-                           attend<float>,
-                           attend<Float16>,
-                           add_norm,
-                           sample};
+constexpr Kernels kKernels{
+    linear<float>, linear<BFloat16>, rotate_and_store<float>, rotate_and_store<Float16>, attend<float>, attend<Float16>,
+    add_norm,      sample,           multiply_idly<float>,    multiply_idly<BFloat16>,   add_up};

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.tiny import FAMILIES
 from thermo_engine import Engine, InputError
 
 PROMPT = list(range(5, 90))
@@ -126,3 +127,14 @@ def test_a_drawn_seed_is_reported_and_repeats_the_run(engine):
     first, second = (engine.generate(PROMPT, max_tokens=8) for _ in range(2))
     assert first.settings.seed != second.settings.seed
     assert engine.generate(PROMPT, max_tokens=8, seed=first.settings.seed).traces == first.traces
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_replayed_steps_have_the_bits_of_steps_run_through_the_decoder(tiny, family):
+    options = {"tau": [0.7, 1, 1.3], "n": 3, "max_tokens": 20, "seed": 0, "logprobs": True, "vote": "none"}
+    with Engine(tiny(family), backend="cpu") as engine:
+        forward, engine._loop.runner.decoder.forward = engine._loop.runner.decoder.forward, None
+        replayed = engine.generate([5, 6, 7], **options).traces
+        engine._loop.runner.decoder.forward = forward
+        engine._loop.runner.graphs.replays.clear()
+        assert engine.generate([5, 6, 7], **options).traces == replayed

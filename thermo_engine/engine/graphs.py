@@ -1,4 +1,4 @@
-"""The decoder as CUDA graphs, one for each of a few batch sizes.
+"""The decoder as graphs, one for each of a few batch sizes: CUDA graphs on a GPU, and recorded calls on a CPU.
 
 Tokens, positions, page tables and τ are inputs, in buffers that the back end refills before each replay. So all the
 graphs are captured at the start, and no change of τ or of length needs another.

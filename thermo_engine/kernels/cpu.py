@@ -6,8 +6,9 @@ No torch arithmetic runs in a step, since torch's threads would then spin on the
 import contextlib
 import math
 import mmap
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from thermo_engine.checkpoint import ModelConfig
 from thermo_engine.kernels import _cpu
 from thermo_engine.kernels.interface import Backend, Projection, QKNorm, Step, rotation
 from thermo_engine.kernels.plan import Draws, Floats, Plan
+from thermo_engine.kernels.recording import Recording
 
 SIDE = _cpu.SIDE
 
@@ -36,12 +38,15 @@ class CpuStep(Step):
 
 class CpuBackend(Backend[Packed, CpuStep]):
     page_size = SIDE
+    graph_sizes = tuple(range(1, 33))  # Every size, since padding is not free. Beyond these, Python hardly counts.
+    native: _cpu.Cpu
 
     def __init__(self, instruction_set: str, dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self.name = f"cpu:{instruction_set}"
-        self._kernels = _cpu.Cpu(instruction_set, threads)
+        self.native = _cpu.Cpu(instruction_set, threads)
         self._stored = torch.float32 if dtype == torch.float32 else torch.int16  # NumPy has no bfloat16.
+        self._in_place: dict[tuple[int, ModelConfig], CpuStep] = {}
 
     def pack(self, *parts: Projection) -> Packed:
         sizes = [len(weight) for weight, _ in parts]
@@ -58,7 +63,7 @@ class CpuBackend(Backend[Packed, CpuStep]):
         biases = np.zeros(slabs * 2 * SIDE, np.float32)
         for (weight, bias), places in zip(parts, columns, strict=True):
             stored = weight.to(self.dtype).contiguous().view(self._stored)
-            self._kernels.pack(stored.numpy(), places.astype(np.int32), blocks)
+            self.native.pack(stored.numpy(), places.astype(np.int32), blocks)
             if bias is not None:
                 biases[places] = bias.float().numpy()
         return Packed(blocks, biases if biases.any() else None, inputs, outputs)
@@ -86,42 +91,74 @@ class CpuBackend(Backend[Packed, CpuStep]):
         tokens, tau = torch.from_numpy(plan.tokens), torch.from_numpy(plan.tau)
         return CpuStep(tokens, tau, *rotation(plan.positions, config.rope), plan.attention_top, rows)
 
+    def prepare_in_place(self, plan: Plan, config: ModelConfig, rows: int) -> CpuStep:
+        if (rows, config) not in self._in_place:
+            tokens, tau = np.zeros(rows, np.int32), np.ones((config.layers, rows, config.heads), np.float32)
+            blank = replace(plan, tokens=tokens, positions=tokens, sequences=tokens, tables=tokens[:1, None], tau=tau)
+            self._in_place[rows, config] = self.prepare(blank, config)
+        kept = self._in_place[rows, config]
+        if len(plan.tokens):
+            step = self.prepare(plan, config)
+            kept.rows.assign(step.rows)
+            for name in ("tokens", "tau", "cos", "sin"):
+                getattr(kept, name).numpy()[...] = getattr(step, name).numpy()
+        return kept
+
+    def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        kernels, recording = self.native, Recording(self.native)
+        self.native = cast(_cpu.Cpu, recording)
+        try:
+            out = compute()
+        finally:
+            self.native = kernels
+
+        def replay() -> Tensor:
+            recording.replay()
+            return out
+
+        return replay
+
+    def _output(self, operation: str, *shape: int) -> Floats:
+        if isinstance(self.native, Recording):
+            return self.native.output(operation, shape)
+        return np.empty(shape, np.float32)
+
     def embed(self, tokens: Tensor, matrix: Packed) -> Tensor:
-        out = np.empty((tokens.shape[0], matrix.inputs), np.float32)
-        self._kernels.unpack(matrix.blocks, tokens.numpy(), out)
+        out = self._output("embed", tokens.shape[0], matrix.inputs)
+        self.native.unpack(matrix.blocks, tokens.numpy(), out)
         return torch.from_numpy(out)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        out = np.empty(residual.shape, np.float32)
-        self._kernels.add_norm(residual.numpy(), None if update is None else update.numpy(), weight.numpy(), eps, out)
+        out = self._output("norm", *residual.shape)
+        self.native.add_norm(residual.numpy(), None if update is None else update.numpy(), weight.numpy(), eps, out)
         return torch.from_numpy(out)
 
     def linear(self, x: Tensor, matrix: Packed, out: Tensor | None = None) -> Tensor:
-        y = np.empty((x.shape[0], matrix.outputs), np.float32) if out is None else out.numpy()
-        self._kernels.linear(x.numpy(), matrix.blocks, matrix.bias, False, y)
+        y = self._output("linear", x.shape[0], matrix.outputs) if out is None else out.numpy()
+        self.native.linear(x.numpy(), matrix.blocks, matrix.bias, False, y)
         return torch.from_numpy(y)
 
     def swiglu(self, x: Tensor, matrix: Packed) -> Tensor:
-        y = np.empty((x.shape[0], matrix.outputs), np.float32)
-        self._kernels.linear(x.numpy(), matrix.blocks, matrix.bias, True, y)
+        y = self._output("swiglu", x.shape[0], matrix.outputs)
+        self.native.linear(x.numpy(), matrix.blocks, matrix.bias, True, y)
         return torch.from_numpy(y)
 
     def rotate_and_store(self, qkv: Tensor, norm: QKNorm | None, step: CpuStep, cache: Tensor) -> Tensor:
         cos, sin = step.cos.numpy(), step.sin.numpy()
-        q = np.empty((len(cos), step.tau.shape[2], 2 * cos.shape[1]), np.float32)
+        q = self._output("rotate", len(cos), step.tau.shape[2], 2 * cos.shape[1])
         norms: tuple[Floats | None, Floats | None, bool, float] = (None, None, False, 0.0)
         if norm:
             norms = norm.q.numpy(), norm.k.numpy(), norm.before_rope, norm.eps
-        self._kernels.rotate_and_store(qkv.numpy(), cos, sin, *norms, step.rows, cache.numpy(), q)
+        self.native.rotate_and_store(qkv.numpy(), cos, sin, *norms, step.rows, cache.numpy(), q)
         return torch.from_numpy(q)
 
     def attend(self, q: Tensor, tau: Tensor, step: CpuStep, cache: Tensor, entropy: Tensor | None = None) -> Tensor:
-        out = np.empty(q.shape, np.float32)
+        out = self._output("attend", *q.shape)
         measures = (0, None) if entropy is None else (step.attention_top, entropy.numpy())
-        self._kernels.attend(q.numpy(), tau.numpy(), step.rows, cache.numpy(), out, *measures)
+        self.native.attend(q.numpy(), tau.numpy(), step.rows, cache.numpy(), out, *measures)
         return torch.from_numpy(out.reshape(len(out), -1))
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         out = np.empty((len(draws.integers), 3), np.float32)
-        self._kernels.sample(logits.numpy(), draws.integers, draws.reals, draws.seen, draws.measure, out)
+        self.native.sample(logits.numpy(), draws.integers, draws.reals, draws.seen, draws.measure, out)
         return torch.from_numpy(out)

@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from torch import Tensor
 
 from thermo_engine.checkpoint import ModelConfig, Rope
 from thermo_engine.kernels.plan import Draws, Plan
+
+if TYPE_CHECKING:
+    from thermo_engine.kernels._cpu import Cpu
 
 Projection = tuple[Tensor, Tensor | None]  # A weight [outputs, inputs] and its bias, as a checkpoint stores them.
 
@@ -53,6 +56,7 @@ class Backend(ABC, Generic[MatrixT, StepT]):
     busy_traces = 24  # With fewer traces than this, arithmetic units idle while the weights are read.
     overlaps = False  # Whether the device computes while the host goes on.
     graph_sizes: tuple[int, ...] = ()  # The numbers of rows for which a step can be captured and replayed.
+    native: "Cpu | None" = None  # The C++ kernels, if it runs on them.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

@@ -1,4 +1,4 @@
-"""The CPU, and how many cores and how much memory this process may really use, a container's limits included."""
+"""The hardware, and how many cores and how much memory this process may really use, a container's limits included."""
 
 import math
 import os
@@ -6,6 +6,19 @@ import platform
 from pathlib import Path
 
 import psutil
+
+
+def describe_machine() -> list[str]:
+    import torch  # Only here, since it takes seconds.
+
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available()))
+    named = [f"GPU: {gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.1f} GiB" for gpu in gpus]
+    none = "GPU: none that torch can use" + ("" if torch.version.cuda else " (this torch is built without CUDA)")
+    return [
+        f"CPU: {cpu_name()}, {usable_cores()} cores, {usable_memory() / 2**30:.1f} GiB free",
+        *(named or [none]),
+        f"Python {platform.python_version()}, torch {torch.__version__}",
+    ]
 
 
 def cpu_name() -> str:
