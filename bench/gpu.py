@@ -120,6 +120,7 @@ class Bench:
                 "11 per-head maps": partial(run_engine, engine, tau=maps),
                 "τ = 1": partial(run_engine, engine, tau=[1] * TAUS),
                 "transformers": partial(run_transformers, peer),
+                "one trace": partial(run_engine, engine, tau=1, n=1),
             }
             _warm_up, *rounds = [
                 {name: self._speed(run) for name, run in runs.items()} for _ in range(1 + self.repeats)

@@ -17,11 +17,11 @@ WORKERS = str(min(8, os.cpu_count() or 1))  # Most of the kernel table's time go
 # Title, arguments to `python -m`, and the most seconds. The limits add up to under eight minutes.
 PARTS = [
     ("Hardware and self-check", ["thermo_engine", "check", "--device", "cuda", "--backend", "triton"], 60),
-    ("Kernel table", [*PYTEST, "-n", WORKERS, "tests/kernels", "-k", "triton or flash"], 100),
+    ("Kernel table", [*PYTEST, "-n", WORKERS, "tests/kernels", "-k", "triton or flash"], 75),
     (
         "Engine, and graphs against eager",
         [*PYTEST, "-n", "4", "-k", "not real_shape", "tests/gpu/test_engine.py", "tests/gpu/test_graphs.py"],
-        80,
+        70,
     ),
     ("Graphs against eager at a real shape", [*PYTEST, "tests/gpu/test_engine.py", "-k", "real_shape"], 40),
     *(
@@ -30,6 +30,7 @@ PARTS = [
         for section, seconds in (("attention", 20), ("engine", 65))
     ),
     ("Sampling", ["bench.gpu", "sampling", "qwen3-1.7b"], 20),
+    ("The bench command", ["thermo_engine", "bench", "-m", "qwen3-1.7b", "--random-weights", "--max-tokens=128"], 40),
 ]
 
 

@@ -12,6 +12,7 @@ from thermo_engine.api.results import Piece, Result
 from thermo_engine.api.stream import Stream
 from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.engine.loop import Load
+from thermo_engine.engine.runner import Runner
 
 
 class Host(Engine):
@@ -27,6 +28,10 @@ class Host(Engine):
     @property
     def capacity(self) -> Capacity:
         return self._capacity
+
+    @property
+    def runner(self) -> Runner:
+        return self._loop.runner
 
     def load(self) -> Load:
         return self._loop.load()

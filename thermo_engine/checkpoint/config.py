@@ -29,10 +29,14 @@ class ModelConfig:
     qk_norm_tensors: tuple[str, ...] = ()  # The family's names for the query's norm and the key's.
 
     @property
+    def layer_weights(self) -> int:
+        """How many numbers the matrices of all the layers hold."""
+        return self.layers * self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp)
+
+    @property
     def weight_tokens(self) -> int:
         """How many tokens' keys and values are as large as the matrices that each step reads."""
-        layer = self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp)
-        return (self.layers * layer + self.vocab * self.hidden) // (2 * self.layers * self.kv_heads * self.head_dim)
+        return (self.layer_weights + self.vocab * self.hidden) // (2 * self.layers * self.kv_heads * self.head_dim)
 
 
 def parse_config(config: Mapping[str, Any], name: str) -> ModelConfig:

@@ -11,7 +11,7 @@ import typer
 from rich.text import Text
 from typer.core import TyperGroup
 
-from thermo_engine.cli import analyze, check, eval, generate, grade, report, serve, vote
+from thermo_engine.cli import analyze, bench, check, eval, generate, grade, report, serve, vote
 from thermo_engine.cli.terminal import safe, stderr
 from thermo_engine.errors import InputError, ThermoError
 
@@ -49,6 +49,7 @@ app.command()(generate.generate)
 app.command()(vote.vote)
 app.command()(grade.grade)
 app.command()(check.check)
+app.command()(bench.bench)
 app.command("eval")(eval.evaluate)
 app.command()(report.report)
 app.command()(analyze.analyze)

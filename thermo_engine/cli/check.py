@@ -1,6 +1,5 @@
 """`thermo-engine check`: the hardware, which back ends work on it and why the others do not."""
 
-import platform
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
@@ -27,10 +26,11 @@ def check(
     """Show the hardware, and test every kernel of every back end that runs on it against the reference."""
     from thermo_engine.checkpoint import open_checkpoint
     from thermo_engine.kernels.choice import choose_backend
+    from thermo_engine.kernels.machine import describe_machine
 
     config = open_checkpoint(model, random_weights=True).config
     choose_backend(backend or "reference", device)  # What was asked for by name must be there.
-    hardware = _hardware()
+    hardware = describe_machine()
     if not as_json:
         stdout.print(safe("\n".join(hardware)))
     reports = []
@@ -45,21 +45,6 @@ def check(
         raise ThermoError("a kernel disagrees with the reference; --backend reference runs on any device")
     if not any("kernels" in report for report in reports):
         raise ThermoError("no tuned back end can run here; --backend reference runs on any device")
-
-
-def _hardware() -> list[str]:
-    import torch
-
-    from thermo_engine.kernels.machine import cpu_name, usable_cores, usable_memory
-
-    lines = [f"CPU: {cpu_name()}, {usable_cores()} cores, {usable_memory() / 2**30:.1f} GiB free"]
-    for gpu in map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available())):
-        lines.append(f"GPU: {gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.1f} GiB")
-    if len(lines) == 1:
-        lines.append(
-            "GPU: none that torch can use" + ("" if torch.version.cuda else " (this torch is built without CUDA)")
-        )
-    return [*lines, f"Python {platform.python_version()}, torch {torch.__version__}"]
 
 
 def _backends() -> list[str]:

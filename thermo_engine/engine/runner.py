@@ -45,6 +45,7 @@ class Runner:
         config, backend = decoder.config, decoder.backend
         self.decoder = decoder
         self.backend = backend
+        self.watch: Callable[[Plan], None] | None = None  # Shown each plan before it runs.
         # Reused, since fresh memory for each step's logits would cost a CPU as much as sampling from them.
         self._logits = torch.empty(backend.most_traces, config.vocab, dtype=torch.float32, device=backend.device)
         self._last_tokens = self._logits.new_empty(0)  # The previous step's draws.
@@ -70,6 +71,8 @@ class Runner:
     def launch(self, plan: Plan) -> Flight:
         """Nothing in it waits for the device."""
         backend, outputs = self.backend, len(plan.outputs)
+        if self.watch:
+            self.watch(plan)
         with memory_advice(), backend.active():
             backend.copy_pages(self._cache, plan.copies)
             hidden, entropy = self._forward(plan)

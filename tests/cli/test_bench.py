@@ -1,0 +1,76 @@
+"""What `bench` counts. How fast it was is no test's business."""
+
+import json
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from typer.testing import CliRunner
+
+from tests.tiny import load_reference
+from thermo_engine import InputError
+from thermo_engine.api.host import Host
+from thermo_engine.benchmark.lap import run_lap
+from thermo_engine.benchmark.operations import by_kind
+from thermo_engine.cli import app
+
+SMALL = ["--prompt-tokens=20", "--max-tokens=4", "--tau=0.9,1.1", "-n2", "--repeats=2", "--kv-cache=8MiB"]
+
+
+@pytest.fixture(autouse=True)
+def short_ceilings(monkeypatch):
+    monkeypatch.setattr("thermo_engine.benchmark.ceilings._BURSTS", 1)
+    monkeypatch.setattr("thermo_engine.benchmark.ceilings._MOST_BYTES", 1 << 20)
+
+
+def bench(tiny, *flags):
+    return CliRunner().invoke(app, ["bench", "-m", str(tiny("qwen3")), *SMALL, *flags])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_work_counted_is_what_torch_counts_for_transformers(tiny):
+    model = load_reference(tiny("qwen3"))
+    model.set_attn_implementation("eager")
+    past = model(torch.arange(20).repeat(3, 1)).past_key_values
+    with FlopCounterMode(display=False) as counter:
+        for _ in range(4):
+            model(torch.zeros(3, 1, dtype=torch.long), past_key_values=past)
+    counts = counter.get_flop_counts()
+    angles = sum(sum(ops.values()) for name, ops in counts.items() if name.endswith("rotary_emb"))
+    with Host(tiny("qwen3"), device="cpu", kv_cache="8MiB") as engine:
+        lap = run_lap(engine, list(range(20)), tau=[0.9, 1, 1.1], max_tokens=5)
+    assert (lap.steps, lap.tokens, lap.generated_tokens) == (4, 12, 15)
+    assert lap.matmul_flops == counts["Global"][torch.ops.aten.mm]
+    assert lap.attention_flops == counts["Global"][torch.ops.aten.bmm] - angles
+    assert 0 < sum(lap.kernel_seconds.values()) < lap.decode_seconds < lap.seconds
+
+
+def test_the_operations_add_up_to_the_step(tiny):
+    report = json.loads(bench(tiny, "--device=cpu", "--json").stdout)
+    parts = report["step_seconds_by_operation"]
+    assert sum(parts.values()) == pytest.approx(report["step_seconds"])
+    assert all(parts[kind] > 0 for kind in ("matmul", "attention", "sampling", "norms and RoPE", "Python"))
+    assert report["peak_bytes"]["process"] > report["peak_bytes"]["kv_in_use"] > 0
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_it_prints_a_report(tiny, backend):
+    result = bench(tiny, "--backend", backend)
+    assert result.exit_code == 0
+    assert all(text in result.stdout for text in ("2 τ, 2 samples", "decode tokens/s", "GFLOP/s", "Peak memory"))
+    assert ("attention" in result.stdout) == (backend == "auto")
+
+
+def test_a_gpus_kernels_are_sorted_by_name():
+    names = ["attend_tiles", "merge_parts", "nvjet_sm90_tss_64x64", "sm90_xmma_gemm_bf16", "sample_rows", "Memcpy HtoD"]
+    assert list(by_kind(dict.fromkeys(names, 1)).values()) == [2, 2, 1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--prompt-tokens=1000000000"], "the model holds"), (["--kv-cache=64KiB", "--max-tokens=300"], "--kv-cache")],
+)
+def test_what_cannot_fit_is_refused(tiny, flags, message):
+    error = bench(tiny, *flags).exception
+    assert isinstance(error, InputError)
+    assert message in str(error)
