@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--cards", type=int, nargs="+", default=[24, 80], help="their memory, in GiB")
     parser.add_argument("--early-stop", nargs="+", choices=get_args(EarlyStop), default=get_args(EarlyStop))
-    parser.add_argument("--grain", type=int, choices=[16, 32, 64, 128, 256, 512], default=128)
+    parser.add_argument("--grain", type=int, choices=[16, 32, 64, 128, 256, 512], default=256)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     grain, checkpoint = args.grain, open_checkpoint(MODEL, random_weights=True)

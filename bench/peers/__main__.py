@@ -4,6 +4,7 @@
 """
 
 import argparse
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
@@ -79,7 +80,9 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--peers", type=_some_of(peers), default=peers, help=",".join(peers))
     parser.add_argument("--workloads", type=_some_of(workloads), default=workloads, help=",".join(workloads))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--limit", type=float, default=150, help="seconds for one measurement (default %(default)s)")
+    parser.add_argument(
+        "--limit", type=float, default=120, help="stop a peer that will need more seconds (default %(default)s)"
+    )
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--out", type=Path, default=Path("build/peers.json"), help="the .md and .png go beside it")
@@ -91,4 +94,5 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the workers are ended too.
     sys.exit(main())

@@ -23,6 +23,9 @@ class Arena:
             self._model = model
         key = "-".join([contestant.name, *setting.values()])
         if key not in self._processes or self._processes[key].closed:
+            if contestant.slow_to_load:  # It is large too, and does not go back to an earlier setting.
+                for other in [other for other in self._processes if other.startswith(contestant.name)]:
+                    self._processes.pop(other).close()
             weights = checkpoint(model, self._home)
             launch = Launch(str(weights), setting, self._threads, self._device, str(self._home / contestant.name))
             log = self._home / "logs" / f"{weights.name}-{key}.log"

@@ -23,7 +23,9 @@ def draw(results: Results, path: Path) -> None:
         _panel(figure.add_subplot(rows, columns, place), workload, results.entries[workload.name])
     conditions = results.conditions
     figure.suptitle(f"Generated tokens per second on {conditions['processor']}, {conditions['threads']} threads")
-    figure.supxlabel("Bars are medians, and lines span the repeats. Hatched: stopped at the time limit.", fontsize=9)
+    figure.supxlabel(
+        "Bars are medians, and lines span the repeats. Hatched: stopped early, so an upper bound.", fontsize=9
+    )
     figure.savefig(path, dpi=110)
 
 

@@ -34,6 +34,7 @@ class Contestant:
     # Settings are tried in stages: each stage's options are laid over the best setting so far.
     stages: tuple[tuple[Setting, ...], ...] = ()
     warms_itself: bool = False
+    slow_to_load: bool = False  # If so, its setting is chosen once for each model.
 
     def python(self, home: Path) -> Path:
         return Path(sys.executable) if self.name == ENGINE else home / self.name / "bin/python"
@@ -60,6 +61,8 @@ def _vllm_cpu_variables(home: Path, threads: int) -> dict[str, str]:
         "VLLM_CPU_OMP_THREADS_BIND": cores,
         "VLLM_CPU_KVCACHE_SPACE": "2",
         "VLLM_CACHE_ROOT": str(home / f"vllm/compiled-for-{threads}-threads"),
+        "VLLM_USE_AOT_COMPILE": "0",  # On a CPU its saved graphs fail to load, and are compiled again.
+        "TORCHINDUCTOR_CACHE_DIR": str(home / f"vllm/compiled-for-{threads}-threads/inductor"),
         "KMP_AFFINITY": f"granularity=fine,explicit,proclist=[{cores}]",
         "KMP_BLOCKTIME": "5",
         "KMP_TPAUSE": "0",
@@ -70,10 +73,13 @@ def contestants(device: str) -> dict[str, Contestant]:
     dtypes = tuple({"dtype": dtype} for dtype in ("float32", "bfloat16"))
     layouts = tuple({"flash": flash, "kv": kv} for flash in ("on", "off") for kv in ("unified", "split"))
     types = tuple({"dtype": dtype} | layouts[0] for dtype in GGUF_TYPES)
+    eager = tuple(dtype | {"compile": "off"} for dtype in dtypes)
     everyone = (
         Contestant(ENGINE, "with_engine"),
         Contestant("llama.cpp", "with_llama_cpp", (types, layouts), warms_itself=True),
-        Contestant("vllm", "with_vllm", (dtypes if device == "cpu" else dtypes[1:],)),
+        Contestant(
+            "vllm", "with_vllm", (eager if device == "cpu" else eager[1:], ({"compile": "on"},)), slow_to_load=True
+        ),
         Contestant("transformers", "with_transformers", (dtypes,)),
     )
     return {contestant.name: contestant for contestant in everyone}

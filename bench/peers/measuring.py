@@ -2,9 +2,10 @@
 
 import random
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakSet
 
 from bench.peers.arena import Arena
@@ -14,7 +15,8 @@ from bench.peers.workers.protocol import Order, Outcome
 from bench.peers.workloads import START, START_TARGET, Workload
 
 FAR_SLOWER = 1.5  # A peer that takes this many times the fastest peer's time is measured once.
-_WARM_UP = 16, 2  # Tokens of the prompt, and new tokens.
+PATIENCE = 2.5  # One that cannot watch its own pace is ended after this many times the limit.
+_WARM_UP = 33, 2  # Tokens of the prompt, and new tokens.
 _ORDINARY_TOKENS = range(100, 10_000)
 
 
@@ -28,6 +30,7 @@ class Measurer:
 
     def __post_init__(self) -> None:
         self._warm: WeakSet[Process] = WeakSet()
+        self._patience = PATIENCE * self.limit
 
     def workload(self, workload: Workload) -> None:
         entries = {each.name: self.results.entry(workload.name, each.name) for each in self.contestants}
@@ -56,7 +59,7 @@ class Measurer:
 
     def _is_due(self, name: str, entries: dict[str, Entry], turn: int) -> bool:
         entry = entries[name]
-        if entry.error or len(entry.seconds) > turn or (entry.stopped_after or 0) >= self.limit:
+        if entry.error or len(entry.seconds) > turn or (entry.at_least or 0) >= self.limit:
             return False
         if name == ENGINE or not entry.seconds:
             return True
@@ -67,47 +70,57 @@ class Measurer:
         assert entry.setting is not None
         process = self._warmed(contestant, workload, entry.setting)
         entry.load_seconds = process.load_seconds
-        try:
-            # With time to spare for what is off its clock, and more for a repeat of what is known to end.
-            outcome = _checked(process, order, self.limit * (1.1 if not entry.seconds else 2) + 2)
+        began = time.perf_counter()
+        try:  # What has once finished is not stopped.
+            outcome = _checked(process, order if entry.seconds else replace(order, limit=self.limit), self._patience)
         except TimeoutError:
             if entry.seconds:
                 raise
-            entry.stopped_after = self.limit
-        else:
+            entry.stopped_after = time.perf_counter() - began
+            entry.at_least = 0.9 * self._patience  # Some of that may have been off its clock.
+            return
+        entry.notes, entry.load_seconds = outcome.notes, process.load_seconds + outcome.load_seconds
+        entry.stopped_after, entry.at_least = outcome.projected and outcome.seconds, outcome.projected
+        if not outcome.projected:
             entry.seconds.append(outcome.seconds)
-            entry.notes, entry.stopped_after = outcome.notes, None
-            entry.load_seconds += outcome.load_seconds
 
     def _fastest_setting(self, contestant: Contestant, workload: Workload, entry: Entry) -> Setting:
+        for name, entries in self.results.entries.items() if contestant.slow_to_load else ():
+            chosen = entries.get(contestant.name, Entry()).setting
+            if chosen and self.results.workloads[name].model == workload.model:
+                return chosen
         best: Setting = {}
         for stage in contestant.stages:
             settings = {describe(best | option): best | option for option in stage}
-            for name, setting in settings.items():
-                if not isinstance(entry.trials.get(name), float):
-                    entry.trials[name] = self._trial(contestant, workload, setting)
-                    self.results.save()
-            speeds = {name: speed for name in settings if isinstance(speed := entry.trials[name], float)}
-            if not speeds:
-                raise CannotRunError(entry.trials[next(iter(settings))])
-            best = settings[max(speeds, key=speeds.__getitem__)]
+            best = best | stage[0] if len(stage) == 1 else settings[self._winner(contestant, workload, entry, settings)]
         return best
 
-    def _trial(self, contestant: Contestant, workload: Workload, setting: Setting) -> float | str:
-        """The speed that a short run of one batch suggests for the full length."""
-        order = Order(_new_prompt(workload.prompt_tokens), workload.batch, workload.trial_tokens)
-        try:
-            outcome = _checked(self._warmed(contestant, workload, setting), order, self.limit)
-        except (CannotRunError, TimeoutError) as error:
-            return _reason(error)
-        decoding = (outcome.seconds - outcome.prefill_seconds) * workload.new_tokens / order.new_tokens
-        return workload.batch * workload.new_tokens / (outcome.prefill_seconds + decoding)
+    def _winner(self, contestant: Contestant, workload: Workload, entry: Entry, settings: dict[str, Setting]) -> str:
+        """A trial is one short batch. Its figure is the speed that this suggests for the full length."""
+        patience = self._patience
+        for name, setting in settings.items():
+            if isinstance(entry.trials.get(name), float):
+                continue
+            order = Order(_new_prompt(workload.prompt_tokens), workload.batch, workload.trial_tokens)
+            try:
+                outcome = _checked(self._warmed(contestant, workload, setting), order, patience)
+            except (CannotRunError, TimeoutError) as error:
+                entry.trials[name] = str(error) or f"it had not ended after {patience:.0f} s"
+            else:
+                decoding = (outcome.seconds - outcome.prefill_seconds) * workload.new_tokens / order.new_tokens
+                entry.trials[name] = workload.batch * workload.new_tokens / (outcome.prefill_seconds + decoding)
+                patience = min(patience, 2 * (outcome.seconds + outcome.load_seconds) + 3)
+            self.results.save()
+        speeds = {name: speed for name in settings if isinstance(speed := entry.trials[name], float)}
+        if not speeds:
+            raise CannotRunError(entry.trials[next(iter(settings))])
+        return max(speeds, key=speeds.__getitem__)
 
     def _warmed(self, contestant: Contestant, workload: Workload, setting: Setting) -> Process:
         process = self.arena.process(contestant, workload.model, setting)
         self.results.versions[contestant.name] = process.versions
         if process not in self._warm and not contestant.warms_itself:
-            _checked(process, Order(_new_prompt(_WARM_UP[0]), workload.traces, _WARM_UP[1]), self.limit)
+            _checked(process, Order(_new_prompt(_WARM_UP[0]), workload.traces, _WARM_UP[1]), self._patience)
             self._warm.add(process)
         return process
 
@@ -119,7 +132,7 @@ class Measurer:
         try:
             yield entry
         except (CannotRunError, TimeoutError) as error:
-            entry.error = _reason(error)
+            entry.error = str(error) or f"it had not ended after {self._patience:.0f} s"
         self.results.save()
         times = ", ".join(f"{seconds:.1f} s" for seconds in entry.seconds)
         state = entry.error or times or ("stopped" if entry.stopped_after else describe(entry.setting or {}))
@@ -132,7 +145,7 @@ def describe(setting: Setting) -> str:
 
 def _checked(process: Process, order: Order, seconds: float) -> Outcome:
     outcome = process.run(order, seconds)
-    if outcome.lengths != [order.new_tokens] * order.traces:
+    if not outcome.projected and outcome.lengths != [order.new_tokens] * order.traces:
         raise CannotRunError(
             f"it made {sum(outcome.lengths):,} tokens in {len(outcome.lengths)} traces, "
             f"not {order.new_tokens:,} in each of {order.traces}"
@@ -143,7 +156,3 @@ def _checked(process: Process, order: Order, seconds: float) -> Outcome:
 def _new_prompt(tokens: int) -> list[int]:
     """Never seen before, so that no prefix cache is warm."""
     return random.choices(_ORDINARY_TOKENS, k=tokens)
-
-
-def _reason(error: Exception) -> str:
-    return str(error) or "it passed the time limit"

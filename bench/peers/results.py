@@ -16,7 +16,8 @@ class Entry:
     setting: dict[str, str] | None = None
     trials: dict[str, float | str] = field(default_factory=dict)  # Tokens per second, or why a setting failed.
     seconds: list[float] = field(default_factory=list)
-    stopped_after: float | None = None  # The time limit, if its first measurement passed it.
+    stopped_after: float | None = None  # Seconds, if it was stopped for being too slow.
+    at_least: float | None = None  # The least that it would then have taken.
     load_seconds: float | None = None
     notes: dict[str, float] = field(default_factory=dict)
     error: str | None = None
@@ -24,7 +25,7 @@ class Entry:
     @property
     def time(self) -> float | None:
         """The median, or the least that the time can be if it was stopped."""
-        return statistics.median(self.seconds) if self.seconds else self.stopped_after
+        return statistics.median(self.seconds) if self.seconds else self.at_least
 
 
 class Results:

@@ -83,7 +83,7 @@ def _figure(entry: Entry, tokens: int | None) -> str:
     if entry.time is None:
         return f"cannot run: {entry.error}" if entry.error else "not measured"
     if not entry.seconds:
-        return f"under {shown(entry.time)} (stopped after {entry.time:g} s)"
+        return f"under {shown(entry.time)} (stopped after {entry.stopped_after:.0f} s)"
     low, high = sorted([min(entry.seconds), max(entry.seconds)], reverse=tokens is not None)
     spread = f"{shown(low)} to {shown(high)}, {len(entry.seconds)} runs" if entry.seconds[1:] else "measured once"
     return f"{shown(entry.time)} ({spread})" + (f"; then failed: {entry.error}" if entry.error else "")

@@ -3,6 +3,7 @@
 import math
 import sys
 from contextlib import closing
+from itertools import accumulate
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ from bench.peers.contestants import ENGINE, Contestant, Process
 from bench.peers.measuring import Measurer
 from bench.peers.results import Entry, Results
 from bench.peers.table import markdown, ratios
-from bench.peers.workers.protocol import TAU_GRID, Order, run_one_tau
+from bench.peers.workers.protocol import TAU_GRID, Order, Pace, run_one_tau
 from bench.peers.workloads import FASTEST, Workload
 
 CONDITIONS = {"processor": "Abacus", "threads": 1}
@@ -55,11 +56,11 @@ def test_each_peer_gets_its_fastest_setting_and_a_far_slower_one_runs_once(measu
 
 
 def test_peers_that_fail_cheat_or_pass_the_limit_are_reported(measure, tmp_path):
-    results = measure({"a": ["broken"], "b": ["short"], "c": ["hangs"]}, limit=1)
+    results = measure({"a": ["broken"], "b": ["short"], "c": ["hangs"]}, limit=0.4)
     table = markdown(results)
     assert "| W | a | cannot run: ImportError: no kernels" in table
     assert "| W | b | cannot run: it made 2 tokens in 2 traces, not 2 in each of 2" in table
-    assert "| W | c | under 10.0 (stopped after 1 s)" in table
+    assert "| W | c | under 11.1 (stopped after 1 s)" in table
     draw(results, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
@@ -87,8 +88,8 @@ def test_a_second_run_measures_only_what_is_missing_and_takes_turns(measure, mon
     ("peers", "verdict"),
     [
         ({"a": Entry(seconds=[12, 14, 90]), "b": Entry(seconds=[40])}, "**missed**"),
-        ({"a": Entry(stopped_after=12)}, "unknown"),
-        ({"a": Entry(stopped_after=20), "b": Entry(error="no")}, "met, without b"),
+        ({"a": Entry(at_least=12)}, "unknown"),
+        ({"a": Entry(at_least=20), "b": Entry(error="no")}, "met, without b"),
         ({"b": Entry(error="no")}, "unknown"),
     ],
 )
@@ -105,7 +106,7 @@ class Patched:
     def set_tau(self, tau):
         self.tau = tau if self.acts else 1.0
 
-    def generate(self, prompt, traces, new_tokens):
+    def generate(self, prompt, traces, new_tokens, pace):
         self.batches.append((self.tau, traces))
         return [new_tokens] * traces
 
@@ -119,3 +120,14 @@ def test_the_same_job_runs_each_tau_and_refuses_a_patch_that_does_nothing():
     assert (peer.batches, peer.tau) == ([(tau, 10) for tau in TAU_GRID], 1)
     with pytest.raises(RuntimeError, match="did not change the output"):
         run_one_tau(Patched(acts=False), order)
+
+
+@pytest.mark.parametrize(
+    ("steps", "stop"),
+    [([2] * 100, (11, 200)), ([60] + [0.3] * 99, None), ([1.05] * 100, (20, 105)), ([0.5] * 90 + [9] * 10, None)],
+    ids=["slow", "a long prefill", "just over", "nearly done"],
+)
+def test_a_peer_is_stopped_only_when_its_pace_must_pass_the_limit(steps, stop):
+    pace = Pace(100, limit=100, clock=accumulate(steps, initial=0).__next__)
+    stopped = next(((step, round(pace.projected)) for step in range(1, 101) if pace.should_stop()), None)
+    assert stopped == stop

@@ -1,7 +1,9 @@
 """What the benchmark and a worker say to each other: one line of JSON for each order, and one for each reply."""
 
 import json
+import math
 import os
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -11,6 +13,7 @@ from typing import Protocol
 TAU_GRID = [round(0.9 + 0.02 * step, 2) for step in range(11)]
 TEMPERATURE, TOP_P = 0.8, 0.95
 TOP_P_SHARE = "share of the time in top-p"  # A key of `Outcome.notes`.
+_STEPS_TO_JUDGE = 9  # So that the median is not a prefill.
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Order:
     traces: int
     new_tokens: int
     same_job: bool = False  # Whether the traces are split over TAU_GRID, with τ applied to the prompt too.
+    limit: float = math.inf  # Seconds. A worker that can do so stops once it is sure to pass them.
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,32 @@ class Outcome:
     prefill_seconds: float = 0.0  # The part of `seconds` that does not grow with the length, where that is known.
     load_seconds: float = 0.0  # Spent outside `seconds`, by a worker that loads its model for each order.
     notes: dict[str, float] = field(default_factory=dict)
+    projected: float | None = None  # If it stopped early: the least that the whole would have taken.
+
+
+class Pace:
+    """Watches the steps of an order. They only get slower as traces grow, so the rest take at least the usual time."""
+
+    def __init__(self, steps: int, limit: float = math.inf, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.projected: float | None = None
+        self._steps, self._limit, self._clock = steps, limit, clock
+        self._began = self._last = clock()
+        self._times: list[float] = []
+
+    @property
+    def seconds(self) -> float:
+        return self._clock() - self._began
+
+    def should_stop(self) -> bool:
+        """Call it after each step."""
+        now = self._clock()
+        self._times.append(now - self._last)
+        self._last, spent, left = now, now - self._began, self._steps - len(self._times)
+        if spent > self._limit / 5 and len(self._times) >= _STEPS_TO_JUDGE and left > 0:
+            rest = left * statistics.median(self._times)
+            if spent + rest > self._limit and rest > spent / 2:  # One that is nearly done may as well finish.
+                self.projected = spent + rest
+        return self.projected is not None
 
 
 class Worker(Protocol):
@@ -50,25 +80,25 @@ class OneTau(Protocol):
 
     def set_tau(self, tau: float) -> None: ...
 
-    def generate(self, prompt: list[int], traces: int, new_tokens: int) -> list[int]:
+    def generate(self, prompt: list[int], traces: int, new_tokens: int, pace: Pace) -> list[int]:
         """The length of each trace."""
 
     def top_logprob(self, prompt: list[int]) -> float: ...
 
 
 def run_one_tau(peer: OneTau, order: Order) -> Outcome:
-    if not order.same_job:
-        began = time.perf_counter()
-        lengths = peer.generate(order.prompt, order.traces, order.new_tokens)
-        return Outcome(time.perf_counter() - began, lengths)
-    notes = _prove_that_tau_acts(peer, order.prompt)
-    began, lengths = time.perf_counter(), []
-    for tau in TAU_GRID:
-        peer.set_tau(tau)
-        lengths += peer.generate(order.prompt, order.traces // len(TAU_GRID), order.new_tokens)
-    seconds = time.perf_counter() - began
+    notes = _prove_that_tau_acts(peer, order.prompt) if order.same_job else {}
+    taus = TAU_GRID if order.same_job else [1.0]
+    pace, lengths = Pace(len(taus) * order.new_tokens, order.limit), []
+    for tau in taus:
+        if order.same_job:
+            peer.set_tau(tau)
+        lengths += peer.generate(order.prompt, order.traces // len(taus), order.new_tokens, pace)
+        if pace.projected:
+            break
+    seconds = pace.seconds
     peer.set_tau(1.0)
-    return Outcome(seconds, lengths, notes=notes)
+    return Outcome(seconds, lengths, notes=notes, projected=pace.projected)
 
 
 def _prove_that_tau_acts(peer: OneTau, prompt: list[int]) -> dict[str, float]:

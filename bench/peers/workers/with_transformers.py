@@ -5,18 +5,18 @@ from typing import Any
 import torch
 import transformers
 
-from bench.peers.workers.protocol import TEMPERATURE, TOP_P, Launch, Order, Outcome, run_one_tau, serve
+from bench.peers.workers.protocol import TEMPERATURE, TOP_P, Launch, Order, Outcome, Pace, run_one_tau, serve
 
 
 @torch.inference_mode()
-def generate(model: Any, prompt: list[int], traces: int, new_tokens: int) -> list[int]:
+def generate(model: Any, prompt: list[int], traces: int, new_tokens: int, **more: Any) -> list[int]:
     ids = torch.tensor([prompt], device=model.device)
     cache = model(ids[:, :-1], logits_to_keep=1).past_key_values
     cache.batch_repeat_interleave(traces)
     ids = ids.repeat(traces, 1)
     options = {"do_sample": True, "temperature": TEMPERATURE, "top_p": TOP_P, "top_k": 0, "eos_token_id": None}
     out = model.generate(
-        ids, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=new_tokens, **options
+        ids, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=new_tokens, **options, **more
     )
     return [len(row) - len(prompt) for row in out.cpu()]
 
@@ -36,8 +36,11 @@ class TransformersWorker:
         for attention, scale in self._scales.items():
             attention.scaling = scale / tau
 
-    def generate(self, prompt: list[int], traces: int, new_tokens: int) -> list[int]:
-        return generate(self._model, prompt, traces, new_tokens)
+    def generate(self, prompt: list[int], traces: int, new_tokens: int, pace: Pace) -> list[int]:
+        def should_stop(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            return ids.new_full((traces,), pace.should_stop(), dtype=torch.bool)
+
+        return generate(self._model, prompt, traces, new_tokens, stopping_criteria=[should_stop])
 
     @torch.inference_mode()
     def top_logprob(self, prompt: list[int]) -> float:
