@@ -61,7 +61,12 @@ def delimited_rows(text: IO[str], name: str, header: Header) -> Iterator[Row]:
         if line == header.line + 1 and _are_units(cells):
             raise InputError(f"{name}, line {line}: this looks like a row of units under the header; remove it")
         cells += [""] * (len(header.names) - len(cells))
-        yield Row(f"{name}, line {line}", zip(header.names, cells, strict=False), commas)
+        yield Row(f"{name}, line {line}", zip(header.names, map(_unwrapped, cells), strict=False), commas)
+
+
+def _unwrapped(cell: str) -> str:
+    """`="025"` is how exports keep a spreadsheet from dropping the zero."""
+    return cell[2:-1] if re.fullmatch(r'="[^"]*"', cell) else cell
 
 
 def _are_units(cells: list[str]) -> bool:

@@ -75,6 +75,10 @@ class Row:
     def answer(self, *names: str) -> str | None:
         """Text that may be a number with a decimal comma, which is then given a point."""
         name, text = self._first(names)[0], (self.text(*names) or "").strip()
+        if re.fullmatch(r"#(?:N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)", text):
+            raise self.error(f"`{name}` is {text}, a spreadsheet's error; correct the cell, or empty it")
+        if re.fullmatch(r"'[-−]?\d[\d.,/]*", text):  # How a spreadsheet is told that 025 or 1/2 is text.
+            text = text[1:]
         if self._commas == "plain" or not re.fullmatch(r"[-−]?\d+,\d+ ?%?", text):
             return text or None
         if re.match(r"[-−]?0,", text) or (self._commas == "decimal" and not re.fullmatch(r"\D?\d{1,3},\d{3}", text)):
