@@ -1,0 +1,87 @@
+"""What τ, the entropies and a larger job cost on the CPU: `python -m bench.costs`. Run it on an otherwise idle machine.
+
+Runs differ by more than τ costs. So each setting is timed in many short runs, each beside one at τ = 1, and the figure
+is the median of those pairs' ratios.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import time
+from typing import Any
+
+import numpy as np
+import psutil
+
+from bench.sweep import SAMPLES, TAUS
+from thermo_engine.api.host import Host
+from thermo_engine.benchmark.lap import run_lap
+from thermo_engine.kernels.machine import cpu_name
+
+_draw = random.Random(0)
+
+
+def new_prompt() -> list[int]:
+    return _draw.choices(range(100, 10_000), k=128)
+
+
+def settings_cost(engine: Host, pairs: int) -> dict[str, Any]:
+    def seconds_per_row(options: dict[str, Any]) -> float:
+        lap = run_lap(engine, prompt, max_tokens=3, **{"n": SAMPLES} | options)
+        return lap.decode_seconds / lap.matmul_flops  # Samples that have not yet parted share a row.
+
+    config, prompt = engine.checkpoint.config, new_prompt()
+    settings: dict[str, dict[str, Any]] = {
+        "τ = 1": {"tau": 1, "n": TAUS * SAMPLES},
+        "11 τ": {},
+        "11 per-head maps": {"tau": np.random.default_rng(0).uniform(0.9, 1.1, (TAUS, config.layers, config.heads))},
+        "decoding entropy": {"decoding_entropy": True},
+        "both entropies": {"entropy": True},
+    }
+    rounds = [
+        {
+            name: seconds_per_row(settings[name] | {"temperature": 2})
+            for name in _draw.sample([*settings], len(settings))
+        }
+        for _ in range(pairs)
+    ]
+    quartiles = {name: statistics.quantiles(each[name] / each["τ = 1"] for each in rounds) for name in settings}
+    return {name: [round(ratio, 3) for ratio in ratios] for name, ratios in quartiles.items() if name != "τ = 1"}
+
+
+def size_cost(engine: Host, tokens: int) -> list[dict[str, Any]]:
+    runner, figures, in_use = engine.runner, [], [0]
+    runner.watch = lambda _: in_use.append(runner.pool.in_use * runner.page_bytes)
+    for prompts, times in ((1, 1), (1, 10), (1, 1), (10, 1), (1, 1)):
+        in_use.clear()
+        batch, began = [new_prompt() for _ in range(prompts)], time.perf_counter()
+        results = engine.generate_many(batch, n=times * SAMPLES, max_tokens=tokens, ignore_eos=True, vote="none")
+        seconds = (time.perf_counter() - began) / sum(result.usage.generated_tokens for result in results)
+        figures.append(
+            {
+                "prompts": prompts,
+                "traces each": times * TAUS * SAMPLES,
+                "ms per token": round(1e3 * seconds, 3),
+                "most KV in use, MB": round(max(in_use) / 1e6),
+                "resident afterwards, MB": round(psutil.Process().memory_info().rss / 1e6),
+            }
+        )
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--pairs", type=int, default=30)
+    parser.add_argument("--new-tokens", type=int, default=16, help="for the sizes")
+    args = parser.parse_args()
+    with Host(args.model, device="cpu") as engine:
+        report = {"cpu": cpu_name(), **vars(args), "engine": repr(engine)}
+        report["time over τ = 1: quartiles"] = settings_cost(engine, args.pairs)
+        report["sizes"] = size_cost(engine, args.new_tokens)
+    print(json.dumps(report, indent=2, ensure_ascii=False))
+
+
+if __name__ == "__main__":
+    main()
