@@ -5,6 +5,7 @@ COMPILE = -std=c++17 -ffp-contract=off -fno-math-errno -pthread -Wall -Wextra -W
 PYBIND = -isystem $(shell $(PYTHON) -c 'import pybind11; print(pybind11.get_include())')
 NATIVE = $(PYBIND) -isystem $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
 OTHER_BUILD = $(PYTHON) -m pytest -p tests.kernels.other_build
+EMULATE = -DTHERMO_EMULATE_BF16 -Wno-psabi
 ARM = build/arm-root
 REPORT ?= build/gpu-check.md
 EXTRA_SECONDS ?= 0
@@ -26,7 +27,7 @@ gpu-check:
 		|| $(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation -e .
 	$(PYTHON) -m bench.gpu_check $(REPORT) $(EXTRA_SECONDS)
 
-# The AVX-512 BF16 path on a CPU with only AVX-512F and BW: its one missing instruction is replaced by two FMAs.
+# The AVX-512 BF16 path on any CPU with AVX2: its instructions are replaced by plain loops.
 test-bf16: build/bf16/_cpu.so
 	KERNELS_BUILD=build/bf16 $(OTHER_BUILD) tests/kernels tests/api/test_real_weights.py -k 'avx512_bf16 or default_dtype'
 
@@ -42,11 +43,11 @@ test-asan: build/asan/_cpu.so
 
 build/bf16/_cpu.so: $(CPP) $(HEADERS)
 	mkdir -p $(@D)
-	$(CXX) $(COMPILE) $(NATIVE) -O3 -DTHERMO_EMULATE_BF16 $(CPP) -o $@
+	$(CXX) $(COMPILE) $(NATIVE) -O2 $(EMULATE) $(CPP) -o $@
 
 build/asan/_cpu.so: $(CPP) $(HEADERS)
 	mkdir -p $(@D)
-	$(CXX) $(COMPILE) $(NATIVE) -O1 -g1 -DTHERMO_EMULATE_BF16 -fsanitize=address,undefined -fno-sanitize-recover=all $(CPP) -o $@
+	$(CXX) $(COMPILE) $(NATIVE) -O1 -g1 $(EMULATE) -fsanitize=address,undefined -fno-sanitize-recover=all $(CPP) -o $@
 
 build/neon/_cpu.so: $(CPP) $(HEADERS) | $(ARM)/usr/lib/python3/dist-packages/numpy
 	mkdir -p $(@D)

@@ -20,11 +20,11 @@ std::vector<std::pair<std::string, const Kernels*>> instruction_sets() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f");
 #if defined(THERMO_EMULATE_BF16)
-  const bool bf16 = true;
+  const bool bf16 = avx2;
 #else
-  const bool bf16 = __builtin_cpu_supports("avx512bf16");
+  const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw");
 #endif
-  if (avx512 && bf16 && __builtin_cpu_supports("avx512bw")) sets.emplace_back("avx512_bf16", &kAvx512Bf16);
+  if (bf16) sets.emplace_back("avx512_bf16", &kAvx512Bf16);
   if (avx512) sets.emplace_back("avx512", &kAvx512);
   if (avx2) sets.emplace_back("avx2", &kAvx2);
 #elif defined(__aarch64__)

@@ -174,8 +174,9 @@ struct Attention {
 
 template <class T>
 void attend(Pool& pool, const AttentionArgs& args, const Cache<T>& cache) {
-  // As many rows to a task as still leaves each thread several tasks.
-  const int64_t wanted = pool.size() == 1 ? 1 : ceil_div(4 * pool.size(), cache.kv_heads);
+  // As many rows to a task as still leaves each thread several tasks, and the same number as the others.
+  const int64_t even = pool.size() / std::gcd<int64_t>(pool.size(), cache.kv_heads);
+  const int64_t wanted = pool.size() == 1 ? 1 : even * ceil_div(4 * pool.size(), even * cache.kv_heads);
   const int64_t most = std::clamp<int64_t>(ceil_div(args.rows.count, wanted), 1, kMostRowsPerTask);
   const Split parts(args.rows.count, most);
   const int64_t floats = most * (args.heads / cache.kv_heads) * Attention<T>::floats_per_line(args, cache);

@@ -13,8 +13,9 @@ void pack_inputs(const float* x, int rows, int64_t depth, Strips<X> to) {
   for (int r = 0; r < rows; ++r, x += depth) {
     int64_t done = 0;
     for (; done + kSide <= depth; done += kSide) {
-      X* strip = to.at(done / kSide, r);
+      X strip[kSide];
       for (int i = 0; i < kSide; ++i) strip[i] = narrow<X>(x[done + i]);
+      std::memcpy(to.at(done / kSide, r), strip, sizeof strip);
     }
     for (int i = 0; done < depth && i < kSide; ++i)
       to.at(done / kSide, r)[i] = narrow<X>(done + i < depth ? x[done + i] : 0);
@@ -110,11 +111,14 @@ void linear(Pool& pool, const LinearArgs& args, const Matrix<T>& matrix) {
       alignas(64) float buffer[2 * kTileRows * kSide];
       const Strips<float> sums{buffer, kTileRows * kSide};
       const int64_t tile = passes.begin(pass) + i;
-      multiply<false>(tiles.size(tile), inputs(tile), depth, blocks, sums);
+      const int64_t first_row = tiles.begin(tile), width = args.gated ? kSide : 2 * kSide;
+      const int rows = tiles.size(tile);
+      for (int r = 0; r < rows; ++r) prefetch(args.out + (first_row + r) * args.columns + slab * width, width + 1);
+      multiply<false>(rows, inputs(tile), depth, blocks, sums);
       if constexpr (kRounded) {
-        for (int r = 0; r < tiles.size(tile); ++r) remainders[tiles.begin(tile) + r].add(matrix, slab, sums.from(0, r));
+        for (int r = 0; r < rows; ++r) remainders[first_row + r].add(matrix, slab, sums.from(0, r));
       }
-      write_sums(args, slab, tiles.begin(tile), tiles.size(tile), sums);
+      write_sums(args, slab, first_row, rows, sums);
     }
   });
 }
