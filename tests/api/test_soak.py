@@ -195,8 +195,11 @@ def drive(rig, number, examples):
 
 def test_every_trace_is_its_solo_run_and_no_page_is_lost(tiny):
     with open_rig(tiny("qwen3", torch.bfloat16)) as rig:
-        drive(rig, 0, examples=8)
-    assert all(rig.seen[what] >= 5 for what in ("whole traces", "cancelled traces", "cache hits", "preemptions"))
+        for number in range(8):  # One is nearly always enough. What a seed draws varies with Hypothesis's release.
+            drive(rig, number, examples=8)
+            if all(rig.seen[what] >= 5 for what in ("whole traces", "cancelled traces", "cache hits", "preemptions")):
+                return
+    raise AssertionError(f"too little happened: {rig.seen}")
 
 
 def soak(minutes):
