@@ -33,7 +33,7 @@ class Contestant:
     module: str
     # Settings are tried in stages: each stage's options are laid over the best setting so far.
     stages: tuple[tuple[Setting, ...], ...] = ()
-    warms_itself: bool = False
+    times_itself: bool = False  # Whether each order also loads the model and warms up, off the clock.
     slow_to_load: bool = False  # If so, its setting is chosen once for each model.
 
     def python(self, home: Path) -> Path:
@@ -71,12 +71,12 @@ def _vllm_cpu_variables(home: Path, threads: int) -> dict[str, str]:
 
 def contestants(device: str) -> dict[str, Contestant]:
     dtypes = tuple({"dtype": dtype} for dtype in ("float32", "bfloat16"))
-    layouts = tuple({"flash": flash, "kv": kv} for flash in ("on", "off") for kv in ("unified", "split"))
+    layouts = tuple({"flash": flash, "kv": kv} for kv in ("split", "unified") for flash in ("on", "off"))
     types = tuple({"dtype": dtype} | layouts[0] for dtype in GGUF_TYPES)
     eager = tuple(dtype | {"compile": "off"} for dtype in dtypes)
     everyone = (
         Contestant(ENGINE, "with_engine"),
-        Contestant("llama.cpp", "with_llama_cpp", (types, layouts), warms_itself=True),
+        Contestant("llama.cpp", "with_llama_cpp", (types, layouts), times_itself=True),
         Contestant(
             "vllm", "with_vllm", (eager if device == "cpu" else eager[1:], ({"compile": "on"},)), slow_to_load=True
         ),

@@ -17,6 +17,7 @@ from bench.peers.workloads import START, START_TARGET, Workload
 FAR_SLOWER = 1.5  # A peer that takes this many times the fastest peer's time is measured once.
 PATIENCE = 2.5  # One that cannot watch its own pace is ended after this many times the limit.
 _WARM_UP = 33, 2  # Tokens of the prompt, and new tokens.
+_LONG_PROMPT = 1024
 _ORDINARY_TOKENS = range(100, 10_000)
 
 
@@ -96,30 +97,41 @@ class Measurer:
         return best
 
     def _winner(self, contestant: Contestant, workload: Workload, entry: Entry, settings: dict[str, Setting]) -> str:
-        """A trial is one short batch. Its figure is the speed that this suggests for the full length."""
+        # In a unified cache each row reads every trace's keys. That can pay only behind a long prompt, and a short
+        # trial flatters it, so it must win again at full length.
+        unified = {name for name, setting in settings.items() if setting.get("kv") == "unified"}
+        names = [name for name in settings if name not in unified or workload.prompt_tokens >= _LONG_PROMPT]
         patience = self._patience
-        for name, setting in settings.items():
-            if isinstance(entry.trials.get(name), float):
-                continue
-            order = Order(_new_prompt(workload.prompt_tokens), workload.batch, workload.trial_tokens)
-            try:
-                outcome = _checked(self._warmed(contestant, workload, setting), order, patience)
-            except (CannotRunError, TimeoutError) as error:
-                entry.trials[name] = str(error) or f"it had not ended after {patience:.0f} s"
-            else:
-                decoding = (outcome.seconds - outcome.prefill_seconds) * workload.new_tokens / order.new_tokens
-                entry.trials[name] = workload.batch * workload.new_tokens / (outcome.prefill_seconds + decoding)
-                patience = min(patience, 2 * (outcome.seconds + outcome.load_seconds) + 3)
-            self.results.save()
-        speeds = {name: speed for name in settings if isinstance(speed := entry.trials[name], float)}
-        if not speeds:
-            raise CannotRunError(entry.trials[next(iter(settings))])
-        return max(speeds, key=speeds.__getitem__)
+        for name in names:
+            if not isinstance(entry.trials.get(name), float):
+                entry.trials[name], seconds = self._trial(contestant, workload, settings[name], patience)
+                if seconds and not contestant.times_itself:
+                    patience = min(patience, 2 * seconds + 3)
+                self.results.save()
+        while speeds := {name: speed for name in names if isinstance(speed := entry.trials[name], float)}:
+            if (best := max(speeds, key=speeds.__getitem__)) not in unified:
+                return best
+            unified.remove(best)
+            whole = replace(workload, trial_tokens=workload.new_tokens)
+            entry.trials[best], _ = self._trial(contestant, whole, settings[best], self._patience)
+        raise CannotRunError(entry.trials[names[0]])
+
+    def _trial(
+        self, contestant: Contestant, workload: Workload, setting: Setting, patience: float
+    ) -> tuple[float | str, float | None]:
+        """The speed that one short batch suggests for the full length, and the seconds that it took."""
+        order = Order(_new_prompt(workload.prompt_tokens), workload.batch, workload.trial_tokens)
+        try:
+            outcome = _checked(self._warmed(contestant, workload, setting), order, patience)
+        except (CannotRunError, TimeoutError) as error:
+            return str(error) or f"it had not ended after {patience:.0f} s", None
+        decoding = (outcome.seconds - outcome.prefill_seconds) * workload.new_tokens / order.new_tokens
+        return workload.batch * workload.new_tokens / (outcome.prefill_seconds + decoding), outcome.seconds
 
     def _warmed(self, contestant: Contestant, workload: Workload, setting: Setting) -> Process:
         process = self.arena.process(contestant, workload.model, setting)
         self.results.versions[contestant.name] = process.versions
-        if process not in self._warm and not contestant.warms_itself:
+        if process not in self._warm and not contestant.times_itself:
             _checked(process, Order(_new_prompt(_WARM_UP[0]), workload.traces, _WARM_UP[1]), self._patience)
             self._warm.add(process)
         return process

@@ -3,6 +3,7 @@
 import math
 import sys
 from contextlib import closing
+from dataclasses import replace
 from itertools import accumulate
 
 import psutil
@@ -131,3 +132,17 @@ def test_a_peer_is_stopped_only_when_its_pace_must_pass_the_limit(steps, stop):
     pace = Pace(100, limit=100, clock=accumulate(steps, initial=0).__next__)
     stopped = next(((step, round(pace.projected)) for step in range(1, 101) if pace.should_stop()), None)
     assert stopped == stop
+
+
+@pytest.mark.parametrize(
+    ("prompt", "at_full_length", "kv"), [(2048, 1, "split"), (2048, 3, "unified"), (8, 3, "split")]
+)
+def test_a_unified_cache_must_win_at_full_length(tmp_path, monkeypatch, prompt, at_full_length, kv):
+    def trial(self, contestant, workload, setting, patience):
+        return float(2 if setting["kv"] == "split" else 9 if workload.trial_tokens == 1 else at_full_length), 1
+
+    monkeypatch.setattr(Measurer, "_trial", trial)
+    results = Results(tmp_path / "results.json", CONDITIONS)
+    peer = Contestant("peer", "", (({"kv": "split"}, {"kv": "unified"}),))
+    Measurer(None, results, [peer], repeats=0, limit=1).workload(replace(SMALL, prompt_tokens=prompt))
+    assert results.entries["W"]["peer"].setting == {"kv": kv}

@@ -1,6 +1,8 @@
 """thermo-engine, with its defaults. It runs every τ of the grid in one batch, whatever the peers run."""
 
+import subprocess
 import time
+from pathlib import Path
 
 import torch
 
@@ -12,7 +14,7 @@ class EngineWorker:
     def __init__(self, launch: Launch) -> None:
         self._engine = thermo_engine.Engine(launch.weights, device=launch.device, threads=launch.threads)
         settings = self._engine.generate([0], tau=1, max_tokens=1, vote="none").settings
-        self.versions = {"thermo-engine": thermo_engine.__version__, "torch": str(torch.__version__)}
+        self.versions = {"thermo-engine": _commit(), "torch": str(torch.__version__)}
         self.versions |= {"backend": settings.backend, "dtype": settings.dtype}
 
     def run(self, order: Order) -> Outcome:
@@ -30,6 +32,11 @@ class EngineWorker:
             vote="none",
         )
         return Outcome(time.perf_counter() - began, [len(trace.token_ids) for trace in result.traces])
+
+
+def _commit() -> str:
+    command = ["git", "-C", str(Path(thermo_engine.__file__).parent), "describe", "--always", "--dirty"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or "outside git"
 
 
 if __name__ == "__main__":

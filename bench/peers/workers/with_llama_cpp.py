@@ -13,6 +13,7 @@ from pathlib import Path
 from bench.peers.workers.protocol import TAU_GRID, Launch, Order, Outcome, serve
 
 _CONTEXT_STEP = 256  # llama.cpp rounds each sequence's context up to this.
+_TRIES = 3  # On a busy machine the tool sometimes exits without printing its last line.
 
 
 class LlamaWorker:
@@ -39,9 +40,12 @@ class LlamaWorker:
         }
         words = [str(word) for flag in flags.items() for word in flag]
         command = [str(self._tool), *words, "-pps", "--kv-unified" if unified else "--no-kv-unified"]
-        began = time.perf_counter()
-        printed = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=True)
-        rows = [json.loads(line) for line in printed.stdout.splitlines() if line.startswith("{")]
+        for _ in range(_TRIES):
+            began = time.perf_counter()
+            printed = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=True)
+            rows = [json.loads(line) for line in printed.stdout.splitlines() if line.startswith("{")]
+            if len(rows) == batches:
+                break
         lengths = [row["tg"] for row in rows for _ in range(row["pl"])]
         seconds = sum(row["t"] for row in rows)
         return Outcome(seconds, lengths, sum(row["t_pp"] for row in rows), time.perf_counter() - began - seconds)
