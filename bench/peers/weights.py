@@ -40,7 +40,7 @@ def _download(model: str, folder: Path) -> None:
 
 def _write_random(alias: str, folder: Path) -> None:
     from safetensors.torch import save_file
-    from tokenizers import Tokenizer, models
+    from tokenizers import Tokenizer, decoders, models
 
     from thermo_engine.checkpoint import open_checkpoint
     from thermo_engine.checkpoint.families import find_known
@@ -56,4 +56,6 @@ def _write_random(alias: str, folder: Path) -> None:
     stated = {"architectures": [architecture], "dtype": "bfloat16", "head_dim": config.head_dim, "rms_norm_eps": 1e-6}
     (folder / "config.json").write_text(json.dumps({**stated, **known.config}, indent=2))
     words = {f"w{token}": token for token in range(config.vocab)}
-    Tokenizer(models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer(models.WordLevel(words, "w0"))
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
