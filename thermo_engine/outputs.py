@@ -1,10 +1,14 @@
 """Checks of the files that commands write, so that none destroys what is there unasked."""
 
+import itertools
 import os
-from collections.abc import Mapping
+import shutil
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from thermo_engine.errors import InputError
+
+_ENOUGH_TO_TELL = 1 << 16  # Bytes from the start of a file.
 
 
 def check_output(file: Path, flag: str, *, overwrite: bool) -> None:
@@ -19,12 +23,17 @@ def check_output(file: Path, flag: str, *, overwrite: bool) -> None:
         raise InputError(f"{flag} {file} cannot be written: permission denied")
 
 
-def write_files(contents: Mapping[Path, bytes], *, overwrite: bool) -> None:
-    """Writes none of them if one would be lost."""
+def write_files(contents: Mapping[Path, bytes], is_earlier: Callable[[bytes, bytes], bool], *, overwrite: bool) -> None:
+    """A file that `is_earlier(old, new)` takes for an earlier edition is kept as NAME.~N~. Any other stops them all."""
     try:
-        for file, content in contents.items():
-            if not overwrite and would_be_lost(file, content):
-                raise InputError(f"{file} exists; write somewhere else, or add --overwrite")
+        in_the_way = [file for file, content in contents.items() if not overwrite and would_be_lost(file, content)]
+        for file in in_the_way:
+            with file.open("rb") as old:
+                if not is_earlier(old.read(_ENOUGH_TO_TELL), contents[file]):
+                    raise InputError(f"{file} exists; write somewhere else, or add --overwrite")
+        for file in in_the_way:
+            names = (f"{file}.~{number}~" for number in itertools.count(1))
+            shutil.copy2(file, next(name for name in names if not os.path.lexists(name)))
         for file, content in contents.items():
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)

@@ -79,6 +79,12 @@ def test_a_file_is_replaced_only_when_asked(run, tmp_path, monkeypatch, line, fi
     assert path.read_bytes() != b"precious"
     if line.startswith("report"):  # Writing the same bytes again loses nothing.
         assert run(line)[0] == 0
+        current = path.read_bytes()
+        for edition in (b"first", b"second"):  # A script may report a growing run to one place again and again.
+            path.write_bytes(current + edition)
+            assert (run(line)[0], path.read_bytes()) == (0, current)
+        kept = sorted(path.parent.glob(f"{path.name}.*"))
+        assert [file.read_bytes() for file in kept] == [current + b"first", current + b"second"]
 
 
 def test_an_earlier_analysis_is_set_aside_unless_it_is_the_same(run, tmp_path):

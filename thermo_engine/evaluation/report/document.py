@@ -54,7 +54,7 @@ class Report:
         from thermo_engine.evaluation.report.page import render_page  # Needs matplotlib.
 
         page = render_page(self._outcomes, self.runs, self.tables, self.analyses)
-        write_files({Path(file).expanduser(): _encoded(page)}, overwrite=overwrite)
+        write_files({Path(file).expanduser(): _encoded(page)}, _is_a_report, overwrite=overwrite)
 
     def export(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Each table that has rows, as NAME.csv and NAME.md. An analysis's tables are named KIND_NAME."""
@@ -62,7 +62,9 @@ class Report:
         for name, rows, markdown in self._exports():
             files |= {f"{name}.csv": to_csv(rows), f"{name}.md": markdown}
         path = Path(folder).expanduser()
-        write_files({path / name: _encoded(text) for name, text in files.items()}, overwrite=overwrite)
+        write_files(
+            {path / name: _encoded(text) for name, text in files.items()}, _is_the_same_table, overwrite=overwrite
+        )
 
     def _exports(self) -> Iterator[tuple[str, list[dict[str, Any]], str]]:
         for name, rows in self.tables.items():
@@ -84,3 +86,12 @@ class Report:
 
 def _encoded(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
+
+
+def _is_a_report(old: bytes, _: bytes) -> bool:
+    return b" thermo-engine report</title>" in old
+
+
+def _is_the_same_table(old: bytes, new: bytes) -> bool:
+    """By its title, or its header."""
+    return old.splitlines()[0] == new.splitlines()[0]
