@@ -96,7 +96,7 @@ def test_the_key_guards_v1(engine):
 
 def test_a_failed_step_is_reported_and_the_server_goes_on(served, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Decoder, "forward", lambda *_: 1 / 0)
+        patch.setattr(Decoder, "logits", lambda *_: 1 / 0)
         with pytest.raises(openai.InternalServerError):
             served.chat()
         with pytest.raises(openai.APIError, match="the engine failed"):
