@@ -21,6 +21,7 @@ from thermo_engine.kernels.plan import Draws, Floats, Plan
 from thermo_engine.kernels.recording import Recording
 
 SIDE = _cpu.SIDE
+_ROOM = 1 << 25  # Weights in one mapping.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class CpuBackend(Backend[Packed, CpuStep]):
         self.name = f"cpu:{instruction_set}"
         self.native = _cpu.Cpu(instruction_set, threads)
         self._stored = torch.float32 if dtype == torch.float32 else torch.int16  # NumPy has no bfloat16.
+        self._room = np.empty(0)
         self._in_place: dict[tuple[int, ModelConfig], CpuStep] = {}
 
     def pack(self, *parts: Projection) -> Packed:
@@ -59,7 +61,7 @@ class CpuBackend(Backend[Packed, CpuStep]):
 
     def _pack(self, parts: Sequence[Projection], columns: Sequence[np.ndarray], outputs: int) -> Packed:
         inputs, slabs = parts[0][0].shape[1], columns[-1][-1] // (2 * SIDE) + 1
-        blocks = self._zeros(slabs, 2, -(-inputs // SIDE), SIDE * SIDE).numpy()
+        blocks = self._room_for(slabs, 2, -(-inputs // SIDE), SIDE * SIDE)
         biases = np.zeros(slabs * 2 * SIDE, np.float32)
         for (weight, bias), places in zip(parts, columns, strict=True):
             stored = weight.to(self.dtype).contiguous().view(self._stored)
@@ -67,6 +69,14 @@ class CpuBackend(Backend[Packed, CpuStep]):
             if bias is not None:
                 biases[places] = bias.float().numpy()
         return Packed(blocks, biases if biases.any() else None, inputs, outputs)
+
+    def _room_for(self, *shape: int) -> np.ndarray:
+        """Zeros. Matrices lie end to end, since a small one would not get huge pages by itself."""
+        size = math.prod(shape)
+        if len(self._room) < size:
+            self._room = self._zeros(max(size, _ROOM)).numpy()
+        room, self._room = np.split(self._room, [size])
+        return room.reshape(shape)
 
     def page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
         return kv_heads, 2, 2 * -(-head_dim // (2 * SIDE)), SIDE * SIDE
