@@ -62,6 +62,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.filterwarnings("error")
 def test_layout_changes_nothing(prompts_in, name):
     assert plain(prompts_in(name, LAYOUTS[name])) == ROWS
 
@@ -91,6 +92,7 @@ def test_text_file_and_lone_column_keep_commas(prompts_in):
     assert [(row.id, row.prompt) for row in rows] == [("0", "Question, answer"), ("1", '[1, 2] or "3"?')]
     assert rows[1].where == "p.txt, line 3"
     assert prompts_in("p.csv", "prompt\nAdd 1, 2; then 3\n")[0].prompt == "Add 1, 2; then 3"
+    assert prompts_in("p.csv", "prompt;\nHi, you;\n")[0].prompt == "Hi, you"
 
 
 def test_prompt_may_be_messages_or_token_ids(prompts_in):
@@ -109,6 +111,8 @@ def test_prompt_may_be_messages_or_token_ids(prompts_in):
         ("p.csv", CSV + "Total,,25.5\n", "p.csv, line 5: this looks like a spreadsheet's row of totals"),
         ("p.csv", "prompt,Prompt\na,b\n", "line 2: two columns are named `prompt`"),
         ("p.csv", "prompt;answer\nRoots?;2,5\n", "line 2: `answer` is 2,5, which may or may not have a decimal comma"),
+        ("p.csv", "prompt;answer\na;1.200\nb;0,5\n", "line 2: `answer` is 1.200, in a file with decimal commas"),
+        ("p.csv", 'prompt\n"Hello" in French?\n', "line 2: there is text after a closing quote"),
         ("p.csv", "What is 1+1?\n", "line 1: expected a header"),
         ("p.csv", "id,prompt,answer\n,-,(kg)\n1,a,2\n", "line 2: this looks like a row of units"),
         ("p.json", '[{"prompt": "a",}]', "remove the comma before the closing bracket"),
@@ -135,6 +139,36 @@ def test_prompt_may_be_messages_or_token_ids(prompts_in):
 def test_bad_file_is_refused_with_its_place_and_cause(prompts_in, name, content, message):
     with pytest.raises(InputError, match=re.escape(message)):
         plain(prompts_in(name, content))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "p.jsonl",
+            r'{"prompt": "Is \frac12 a half?"}' "\n" * 3,
+            r"line 1: `prompt` has a control character where \frac",
+        ),
+        ("p.jsonl", r'{"prompt": "a", "gold": "\boxed{7}"}', r"in JSON, write \\boxed"),
+        ("p.csv", "prompt,answer\na,2-Jan\nb,3-Feb\n", "line 2: `answer` is 2-Jan, which may be a fraction"),
+        ("p.csv", "prompt,answer\na,1.23457E+11\n", "a long number that a spreadsheet rounded"),
+        ("p.csv", 'prompt,answer\na,"0,5"\n', "`answer` is 0,5, which is read as a list"),
+        ("p.csv", "id,prompt,answer\n1,a,2\n2,b\n3,c\n", "line 3: this row has 2 of 3 cells"),
+        ("p.csv", "problem,question\n1,Why?\n", "`problem` is used as the prompt, but is only a number"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_what_was_probably_damaged_is_warned_of_once(prompts_in, name, content, message):
+    with pytest.warns(UserWarning, match=re.escape(message)) as caught:
+        prompts_in(name, content)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("mark", ["NA", "NaN", "<NA>", "NULL"])
+def test_a_tables_mark_for_no_value_is_no_answer(tmp_path, mark):
+    (file := tmp_path / "traces.csv").write_text(f"id,tau,answer,text\np,1,{mark},\np,1,{mark},It is 4.\np,1,18,\n")
+    assert [trace.answer for trace in read_problems(file)[0].traces] == [None, "4", "18"]
+    assert read_problems(file, "text")[0].traces[0].answer == mark
 
 
 def test_a_column_that_is_not_used_cannot_be_wrong(prompts_in):

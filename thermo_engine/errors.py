@@ -1,5 +1,7 @@
 """The errors meant for users. Each message is one line: the cause, then the way out."""
 
+import warnings
+
 
 class ThermoError(Exception):
     """Something went wrong that the user can act on. The command line exits with status 1."""
@@ -11,3 +13,8 @@ class InputError(ThermoError, ValueError):
 
 class PromptTooLong(InputError):
     """Internal: OpenAI's clients tell this refusal from the others."""
+
+
+def doubt(message: str) -> None:
+    """For input that has one reading, which may not be the one meant. The command line prints it as one line."""
+    warnings.warn(message, stacklevel=2)

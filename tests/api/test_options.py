@@ -171,3 +171,8 @@ def test_endless_prompts_are_refused(engine):
 def test_sizes():
     sizes = [parse_size(size, "--kv-cache") for size in ("2GiB", "2 gb", "1.5M", "4096", 4096)]
     assert sizes == [2**31, 2 * 10**9, 3 * 2**19, 4096, 4096]
+
+
+def test_what_may_be_a_decimal_comma_is_two_values_and_a_warning():
+    with pytest.warns(UserWarning, match=r"--temperature 0,8 is two values.*written 0\.8"):
+        assert list(Options(temperature="0,8").temperatures) == [0, 8]

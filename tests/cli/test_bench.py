@@ -1,6 +1,7 @@
 """What `bench` counts. How fast it was is no test's business."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -74,3 +75,16 @@ def test_what_cannot_fit_is_refused(tiny, flags, message):
     error = bench(tiny, *flags).exception
     assert isinstance(error, InputError)
     assert message in str(error)
+
+
+def test_traces_that_had_to_wait_are_mentioned(tiny):
+    assert "waited" not in bench(tiny).stderr
+    assert "of the 128 traces; the rest waited" in bench(tiny, "-n64", "--kv-cache=256KiB").stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS grows its swap")
+def test_weights_larger_than_memory_are_refused_before_any_is_made(tiny, tmp_path):
+    config = json.loads((tiny("qwen3") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"hidden_size": 1 << 16, "intermediate_size": 1 << 24}))
+    result = CliRunner().invoke(app, ["bench", "-m", str(tmp_path), "--random-weights", "--device=cpu", *SMALL])
+    assert "the weights need" in str(result.exception)

@@ -105,3 +105,10 @@ def test_a_bad_row_is_reported_before_the_model_is_looked_for(run, tmp_path, sta
 def test_a_prompt_that_the_model_cannot_take_is_named_by_its_line(run, tmp_path):
     (tmp_path / "long.txt").write_text("Hi\n" + "a " * 9000)
     assert "long.txt, line 2: the prompt has" in run("generate -m MODEL --input long.txt")[2]
+
+
+def test_a_report_never_replaces_its_run(run, tmp_path):
+    write_run(tmp_path / "kept", sums(2), lambda *_: "2", taus=[0.9, 1.1])
+    before = (tmp_path / "kept/traces.jsonl").read_bytes()
+    status, _, errors = run("report kept --html kept/traces.jsonl --overwrite")
+    assert (status, "part of a run" in errors, (tmp_path / "kept/traces.jsonl").read_bytes()) == (2, True, before)

@@ -100,3 +100,16 @@ def test_voting_imports_no_heavy_library():
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "sympy", "pyarrow"}
+
+
+def test_a_repeated_trace_gets_a_warning_of_one_line():
+    run = vote("id,tau,sample,temperature,answer\np,1,0,0.8,18\np,1,0,1,18\np,1,0,1,18\n", "--json")
+    assert run.stderr == "warning: standard input, line 4: an earlier row has the same id, τ and sample; both vote\n"
+    assert json.loads(run.stdout)["traces_used"] == 3
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_one_line():
+    with open("/dev/full", "w") as full:
+        run = subprocess.run([*COMMAND, "-"], input=b"id,tau,answer\np,1,2\n", stdout=full, stderr=subprocess.PIPE)
+    assert (run.returncode, run.stderr) == (1, b"error: [Errno 28] No space left on device\n")

@@ -10,7 +10,7 @@ import numpy as np
 
 from thermo_engine.api.arrays import Values, as_array, at, read_array
 from thermo_engine.api.checks import brief
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, doubt
 
 MOST_VALUES = 4096  # In one sweep.
 _MOST_CHARACTERS = 64 * MOST_VALUES
@@ -71,6 +71,8 @@ def _parse_text(text: str, flag: str, forms: str) -> Values:
         raise InputError(f"{flag} is longer than any list of {MOST_VALUES:,} values, which is the limit")
     if comma := re.search(r"(?<![\d.])\d{1,9},0\d{1,9}(?![\d.])", text):
         raise InputError(f"{flag} has {comma[0]}, but commas separate values; write {comma[0].replace(',', '.')}")
+    if re.fullmatch(r"0,[2-9]\d*|1,(?:1|[3-9]|\d\d+)", text):  # 0,1 and 1,2 are ordinary lists.
+        doubt(f"{flag} {text} is two values, since commas separate them; one is written {text.replace(',', '.')}")
     values: list[float] = []
     for part in text.strip().removeprefix("[").removesuffix("]").split(","):
         try:

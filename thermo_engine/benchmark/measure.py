@@ -56,6 +56,7 @@ def measure(
         "decode_tokens_per_second": _spread(each.tokens / each.decode_seconds for each in laps),
         "first_token_seconds": _spread(each.first_token_seconds for each in laps),
         "peak_bytes": memory,
+        "traces_per_step": middle.tokens / middle.steps,
         "step_seconds": middle.decode_seconds / middle.steps,
         "step_seconds_by_operation": {kind: total / middle.steps for kind, total in spent.items()},
         "ceilings": {"flops_per_second": flops, "bytes_per_second": bandwidth},

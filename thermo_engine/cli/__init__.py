@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -12,7 +13,7 @@ from rich.text import Text
 from typer.core import TyperGroup
 
 from thermo_engine.cli import analyze, bench, check, eval, generate, grade, report, serve, vote
-from thermo_engine.cli.terminal import safe, stderr
+from thermo_engine.cli.terminal import safe, stderr, warn
 from thermo_engine.errors import InputError, ThermoError
 
 
@@ -78,6 +79,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    warnings.showwarning = lambda message, *_, **__: warn(str(message))
     try:
         try:
             app(prog_name="thermo-engine")
@@ -89,10 +91,10 @@ def main() -> None:
         _fail("there is not enough memory; ask for less at once, or lower --kv-cache", 1)
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:
+    except OSError as error:
         # Python flushes once more as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
+        sys.exit(1) if isinstance(error, BrokenPipeError) else _fail(str(error), 1)
 
 
 def _fail(message: str, status: int) -> None:

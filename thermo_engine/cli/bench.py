@@ -7,7 +7,7 @@ import typer
 from thermo_engine.api.setup import Setup
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import SWEEP, flag
-from thermo_engine.cli.terminal import print_json, print_table, safe, stderr, stdout
+from thermo_engine.cli.terminal import print_json, print_table, safe, stderr, stdout, warn
 from thermo_engine.errors import InputError
 
 FORMAT_VERSION = 1
@@ -28,7 +28,7 @@ def bench(
     prompt_tokens: Annotated[int, flag(SWEEP, "The length of the random prompt.", min=1)] = 128,
     max_tokens: Annotated[int, flag(SWEEP, "The length of every trace.", min=2)] = 32,
     repeats: Annotated[int, flag(None, "Timed runs, after a warm-up.", min=1, max=1000)] = 3,
-    as_json: flags.JsonFlag = False,
+    as_json: Annotated[bool, flag(None, "Print JSON.", "--json")] = False,
 ) -> None:
     """Measure speed, memory and the time of each operation, beside the most that this machine can do.
 
@@ -52,6 +52,8 @@ def bench(
         sizes = {"prompt_tokens": prompt_tokens, "max_tokens": max_tokens, "repeats": repeats}
         figures = measure(engine, **sizes, tell=lambda news: stderr.print(news, style="dim"), tau=options.taus, n=n)
         settings = engine.settings | sizes | {"threads": setup.threads, "taus": len(options.taus), "n": n}
+    if (running := figures["traces_per_step"]) < 0.9 * (traces := len(options.taus) * n):
+        warn(f"a step ran {running:,.1f} of the {traces:,} traces; the rest waited for the batch or for --kv-cache")
     report = {"format_version": FORMAT_VERSION, "hardware": describe_machine(), "settings": settings, **figures}
     print_json(report) if as_json else _print(report)
 

@@ -7,7 +7,9 @@ from typing import Generic
 from torch import Tensor
 
 from thermo_engine.checkpoint import LayerWeights, ModelConfig, Weights
+from thermo_engine.errors import ThermoError
 from thermo_engine.kernels.interface import Backend, MatrixT, QKNorm, StepT
+from thermo_engine.kernels.machine import can_hold, usable_memory
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,12 @@ class Decoder(Generic[MatrixT, StepT]):
     def __init__(self, config: ModelConfig, weights: Weights, backend: Backend[MatrixT, StepT]) -> None:
         self.config = config
         self.backend = backend
+        size = (config.layer_weights + config.vocab * config.hidden) * backend.dtype.itemsize
+        if backend.device.type == "cpu" and not can_hold(size):  # Or the system would kill the process, minutes later.
+            raise ThermoError(
+                f"the weights need {size / 2**30:,.1f} GiB, and {usable_memory() / 2**30:,.1f} GiB of memory is free; "
+                "use a smaller model, or stop other programs"
+            )
         # The largest tensors go first, while there is room for a second copy.
         self.embedding = backend.pack((weights.embedding(), None))
         head = weights.head()

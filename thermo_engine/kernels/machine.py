@@ -49,6 +49,11 @@ def usable_memory(root: Path = Path("/")) -> int:
     return max(available, 0)
 
 
+def can_hold(size: int) -> bool:
+    """Whether so many more bytes would fit, swap included. macOS grows its swap as needed."""
+    return platform.system() != "Linux" or size <= usable_memory() + psutil.swap_memory().free
+
+
 def _control_groups(root: Path, controller: str) -> list[Path]:
     """The folders of this process's control groups and their ancestors, in both versions' layouts."""
     try:

@@ -76,8 +76,8 @@ def whole(text: IO[str], name: str, what: str = "the file") -> str:
 
 def read_text(path: Source) -> str:
     """All of a text file, or of standard input for `-`, in UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    with open_bytes(path) as file:
-        return whole(as_text(file, name_of(path)), name_of(path))
+    with open_bytes(path) as file, as_text(file, name_of(path)) as text:
+        return whole(text, name_of(path))
 
 
 def _chunks(file: IO[bytes], name: str) -> Iterator[bytes]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, doubt
 from thermo_engine.tables import decoding
 from thermo_engine.tables.row import Commas, Row, column_key
 
@@ -35,7 +35,10 @@ def find_header(text: IO[str], columns: Collection[str]) -> Header | None:
         for separator in _SEPARATORS:
             names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             matches = len(known.intersection(column_key(name) for name in names if len(name) < 40))
-            if matches > most:
+            # `prompt;` names a column with either separator, but only one leaves it clean.
+            if matches > most or (
+                matches == most and best and best.line == number and len(best.names) == 1 < len(names)
+            ):
                 # In a file of one column, a comma can only be part of the text.
                 alone = not any(mark in line for mark in _SEPARATORS)
                 best, most = (
@@ -46,7 +49,8 @@ def find_header(text: IO[str], columns: Collection[str]) -> Header | None:
 
 
 def delimited_rows(text: IO[str], name: str, header: Header) -> Iterator[Row]:
-    commas = _commas(text, name, header)
+    commas, width = _commas(text, name, header), max(place for place, each in enumerate(header.names, 1) if each)
+    has_doubted = False
     for line, cells in _records(text, name, header):
         if cells[0].strip() == "```":  # Its opening was taken for a title.
             continue
@@ -60,6 +64,9 @@ def delimited_rows(text: IO[str], name: str, header: Header) -> Iterator[Row]:
             raise InputError(f"{name}, line {line}: this looks like a spreadsheet's row of totals; remove it")
         if line == header.line + 1 and _are_units(cells):
             raise InputError(f"{name}, line {line}: this looks like a row of units under the header; remove it")
+        if len(cells) < width and not has_doubted:
+            has_doubted = True
+            doubt(f"{name}, line {line}: this row has {len(cells)} of {width} cells; the last are taken as empty")
         cells += [""] * (len(header.names) - len(cells))
         yield Row(f"{name}, line {line}", zip(header.names, map(_unwrapped, cells), strict=False), commas)
 
@@ -99,8 +106,9 @@ def _records(text: IO[str], name: str, header: Header) -> Iterator[tuple[int, li
                 yield line, [cell.strip(" ") for cell in cells] if header.padded else cells
             line, size = header.line + reader.line_num + 1, 0
     except csv.Error as error:
+        cause = "there is text after a closing quote" if "expected after" in str(error) else error
         raise InputError(
-            f"{name}, line {line}: {error}; a cell that opens with a double quote must end with one, "
+            f"{name}, line {line}: {cause}; a cell that opens with a double quote must end with one, "
             'and a quote inside it is written ""'
         ) from None
 

@@ -9,6 +9,7 @@ from thermo_engine.extras import needs_extra
 from thermo_engine.tables import decoding
 from thermo_engine.tables.decoding import Source, as_text, name_of, open_bytes
 from thermo_engine.tables.delimited import delimited_rows, find_header
+from thermo_engine.tables.doubts import doubting
 from thermo_engine.tables.json_rows import json_values
 from thermo_engine.tables.row import Row, column_key, is_blank
 
@@ -23,7 +24,7 @@ def read_rows(path: Source, columns: Sequence[str], *, lines_are: str | None = N
     with open_bytes(path) as file:
         place = f"{name}, at its start"
         try:
-            for row in _rows(file, name, Path(path).suffix.lower(), columns, lines_are):
+            for row in doubting(_rows(file, name, Path(path).suffix.lower(), columns, lines_are), columns):
                 empty, place = False, f"after {row.where}"
                 yield row
         except MemoryError:
@@ -37,8 +38,12 @@ def _rows(file: IO[bytes], name: str, suffix: str, columns: Sequence[str], lines
     file.seek(0)
     if is_parquet:
         yield from _parquet_rows(file, name)
-        return
-    text = as_text(file, name)
+    else:
+        with as_text(file, name) as text:
+            yield from _text_rows(text, name, suffix, columns, lines_are)
+
+
+def _text_rows(text: IO[str], name: str, suffix: str, columns: Sequence[str], lines_are: str | None) -> Iterator[Row]:
     start = "".join(text.read(4096).split())
     text.seek(0)
     if not start:

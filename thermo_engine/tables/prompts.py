@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from thermo_engine.tables.decoding import Source
+from thermo_engine.tables.doubts import PROMPT_TEXTS
 from thermo_engine.tables.formats import read_rows
 from thermo_engine.tables.json_rows import parse_cell
 from thermo_engine.tables.row import Row, column_key
 
 Prompt = str | list[dict[str, Any]] | list[int]
 
-PROMPT_COLUMNS = ("prompt", "problem", "question", "messages")
+PROMPT_COLUMNS = (*PROMPT_TEXTS, "messages")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 import re
 import reprlib
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
@@ -27,9 +27,11 @@ def column_key(header: str) -> str:
 class Row:
     """Cells by column name. Where a method takes several names, it reads the first whose cell is not blank."""
 
-    def __init__(self, where: str, cells: Iterable[tuple[str, object]], commas: Commas = "plain") -> None:
+    def __init__(self, where: str, cells: Iterable[tuple[str, object]], commas: Commas | None = None) -> None:
+        """Only a table of text, such as CSV, gives `commas`."""
         self.where = where
-        self._commas = commas
+        self.commas = commas or "plain"
+        self._is_all_text = commas is not None
         self._headers: list[str] = []
         self._cells: dict[str, object] = {}
         for header, cell in cells:
@@ -67,6 +69,14 @@ class Row:
                 return cell.decode()
         raise self.error(f"`{name}` must be text or a number, not {_shown(cell)}")
 
+    def texts(self, *names: str) -> Iterator[tuple[str, str]]:
+        """Those of these columns that hold text, with it."""
+        return ((name, cell) for name in names if isinstance(cell := self._cells.get(column_key(name)), str) and cell)
+
+    def says_missing(self, name: str) -> bool:
+        """Whether the cell is what R, pandas or a database writes in a table of text for no value."""
+        return self._is_all_text and self.verbatim(name).strip() in ("NA", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
+
     def verbatim(self, name: str) -> str:
         """Like `text`, but a cell of nothing but spaces is kept, and a missing one is empty."""
         cell = self._cells.get(column_key(name))
@@ -79,9 +89,14 @@ class Row:
             raise self.error(f"`{name}` is {text}, a spreadsheet's error; correct the cell, or empty it")
         if re.fullmatch(r"'[-−]?\d[\d.,/]*", text):  # How a spreadsheet is told that 025 or 1/2 is text.
             text = text[1:]
-        if self._commas == "plain" or not re.fullmatch(r"[-−]?\d+,\d+ ?%?", text):
+        if self.commas == "decimal" and re.fullmatch(r"[-−]?[1-9]\d{0,2}(?:\.\d{3})+", text):
+            raise self.error(
+                f"`{name}` is {text}, in a file with decimal commas; "
+                f"write {text.replace('.', '')} for a whole number, or ${text}$ to keep it as it is"
+            )
+        if self.commas == "plain" or not re.fullmatch(r"[-−]?\d+,\d+ ?%?", text):
             return text or None
-        if re.match(r"[-−]?0,", text) or (self._commas == "decimal" and not re.fullmatch(r"\D?\d{1,3},\d{3}", text)):
+        if re.match(r"[-−]?0,", text) or (self.commas == "decimal" and not re.fullmatch(r"\D?\d{1,3},\d{3}", text)):
             return text.replace(",", ".")
         raise self.error(
             f"`{name}` is {text}, which may or may not have a decimal comma; "
@@ -101,7 +116,7 @@ class Row:
         if (text := self.text(name)) is None:
             return None
         digits = text.strip().lstrip("'+")
-        if self._commas != "decimal" and re.fullmatch(r"[1-9]\d{0,2}\.000", digits):
+        if self.commas != "decimal" and re.fullmatch(r"[1-9]\d{0,2}\.000", digits):
             raise self.error(f"`{name}` is {digits}; write {digits[:-4]} or {digits.replace('.', '')}")
         if match := re.fullmatch(r"([1-9]\d{0,2}(?:[\s,.'’_]\d{3}){1,5}|\d{1,18})(?:[.,]0+)?", digits):
             return int(re.sub(r"\D", "", match[1]))

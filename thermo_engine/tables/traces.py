@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from thermo_engine.errors import doubt
 from thermo_engine.tables.decoding import Source
 from thermo_engine.tables.formats import read_rows
 from thermo_engine.tables.row import Row
@@ -65,6 +66,8 @@ def read_problems(path: Source, task: Task | None = None, *, needs_tau: bool = T
         if key not in gatherings:
             gatherings[key] = _Gathering(RecordedProblem(*key, task or own_task or "math"), needs_tau)
         gatherings[key].add(row, own_task)
+    if where := next((each.repeated for each in gatherings.values() if each.repeated), None):
+        doubt(f"{where}: an earlier row has the same id, τ and sample; both vote")
     return [gathering.finish() for gathering in gatherings.values()]
 
 
@@ -73,6 +76,8 @@ class _Gathering:
 
     def __init__(self, problem: RecordedProblem, needs_tau: bool) -> None:
         self._problem, self._needs_tau = problem, needs_tau
+        self.repeated: str | None = None  # Where a trace first has the τ and sample of an earlier one.
+        self._names: set[tuple[object, ...]] = set()
         self._prompt: object = None
         self._seen: Counter[float] = Counter()
         self._prompt_opens_thinking = False
@@ -83,7 +88,7 @@ class _Gathering:
     def add(self, row: Row, own_task: Task | None) -> None:
         same_task = own_task in (None, self._problem.task)
         if row.value("traces") is None:
-            self._add(row, None, same_task and (row.value("answer") is not None or not row.has("text")))
+            self._add(row, None, same_task and (self._given_answer(row) or not row.has("text")))
             return
         if self._problem.traces and row.value("prompt") != self._prompt:
             raise row.error(f"the id {self._problem.id!r} was already used for another prompt")
@@ -102,11 +107,15 @@ class _Gathering:
                 self._problem.traces[index] = replace(self._problem.traces[index], answer=answer)
         return self._problem
 
+    def _given_answer(self, row: Row) -> bool:
+        """In free text, a word such as `null` may be the answer."""
+        return row.value("answer") is not None and (self._problem.task == "text" or not row.says_missing("answer"))
+
     def _add(self, row: Row, parent: Row | None, answer_is_given: bool) -> None:
         if not row.has("text", "answer"):
             raise row.missing("text", "answer")
         if answer_is_given or not row.has("text"):
-            answer = row.answer("answer")
+            answer = row.answer("answer") if self._given_answer(row) else None
         else:
             answer = recorded_answer(row, self._problem.task, parent)
             text = row.text("text") or ""
@@ -127,6 +136,13 @@ class _Gathering:
             )
         )
         self._seen[tau] += 1
+        if sample is not None and parent is None:
+            self._note_name(row, (tau, sample, *(str(row.value(name)) for name in ("variant", "temperature", "seed"))))
+
+    def _note_name(self, row: Row, name: tuple[object, ...]) -> None:
+        if name in self._names:
+            self.repeated = self.repeated or row.where
+        self._names.add(name)
 
     def _note_unclosed(self, text: str, ending: str) -> None:
         """Only the problem's other traces can tell whether this one is thinking."""

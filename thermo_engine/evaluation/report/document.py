@@ -7,7 +7,7 @@ from typing import Any
 
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.analyses import read_analyses
-from thermo_engine.evaluation.folder import RunFolder
+from thermo_engine.evaluation.folder import MANIFEST, PROBLEMS, TRACES, RunFolder
 from thermo_engine.evaluation.grades import grade_run
 from thermo_engine.evaluation.report.cells import shown
 from thermo_engine.evaluation.report.exports import cells_to_markdown, to_csv, to_markdown
@@ -53,15 +53,19 @@ class Report:
         """One page with the tables, charts and traces, which needs no other file and no network."""
         from thermo_engine.evaluation.report.page import render_page  # Needs matplotlib.
 
+        path = Path(file).expanduser()
+        if path.name in (MANIFEST, PROBLEMS, TRACES) and RunFolder(path.parent).exists():
+            raise InputError(f"{path} is part of a run; give the page another name")
         page = render_page(self._outcomes, self.runs, self.tables, self.analyses)
-        write_files({Path(file).expanduser(): _encoded(page)}, _is_a_report, overwrite=overwrite)
+        write_files({path: _encoded(page)}, _is_a_report, overwrite=overwrite)
 
     def export(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Each table that has rows, as NAME.csv and NAME.md. An analysis's tables are named KIND_NAME."""
         files: dict[str, str] = {}
         for name, rows, markdown in self._exports():
             files |= {f"{name}.csv": to_csv(rows), f"{name}.md": markdown}
-        path = Path(folder).expanduser()
+        if (path := Path(folder).expanduser()).is_file():
+            raise InputError(f"{path} is a file; --export writes several tables, so name a folder")
         write_files(
             {path / name: _encoded(text) for name, text in files.items()}, _is_the_same_table, overwrite=overwrite
         )
