@@ -150,3 +150,25 @@ def test_a_trace_may_be_displaced_and_readmitted_while_its_token_is_in_flight(ma
     engine.finish()
     assert engine.scheduler.preemptions > 0
     assert all(trace.tokens == alone(trace) for trace in engine.traces)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_step_does_not_walk_the_queue(overlap, monkeypatch):
+    engine = Simulation(1000, most_traces=4, overlap=overlap)
+    for first in range(30):
+        engine.submit([first], [1.0], 1, max_tokens=3)
+    monkeypatch.setattr(engine.scheduler.waiting, "keep", lambda _: pytest.fail("a long queue would slow every step"))
+    engine.finish()
+    assert all(trace.tokens == alone(trace) for trace in engine.traces)
+
+
+def test_a_trace_displaced_while_its_last_token_is_in_flight_leaves_the_queue():
+    engine = Simulation(100, most_traces=3, overlap=True)
+    engine.submit([1], SWEEP[:3], 1, 4, stop_ids=(), caller="first")
+    for _ in range(4):
+        engine.step()
+    engine.submit([3], [1], 1, 8, stop_ids=(), caller="newcomer")
+    engine.step()
+    assert engine.scheduler.preemptions == 1
+    assert all(trace.finish_reason for trace in engine.traces[:3])
+    assert not list(engine.scheduler.waiting)

@@ -86,10 +86,11 @@ class Scheduler:
                     fork.tokens.extend(fork.traces[0].tokens[generated:] or [UNKNOWN])
         self.running = [fork for sequence in self.running for fork in forks.get(sequence, [sequence])]
 
-    def drop_finished(self) -> None:
-        """Call it between steps, after traces have ended."""
+    def drop_finished(self, *, waiting_too: bool = True) -> None:
+        """Call it between steps, after traces have ended. Those that wait can be very many."""
         self.running = [kept for sequence in self.running for kept in self._fork(sequence, lambda _: None)]
-        self.waiting.keep(lambda sequence: self._fork(sequence, lambda _: None))
+        if waiting_too:
+            self.waiting.keep(lambda sequence: self._fork(sequence, lambda _: None))
 
     def _fork(self, sequence: Sequence, by: Callable[[LiveTrace], Hashable]) -> list[Sequence]:
         """One sequence for each group of unfinished traces, all on the same pages."""

@@ -40,6 +40,7 @@ class Stepper:
         self._in_flight: tuple[Batch, Planned, Launched] | None = None
 
     def step(self) -> None:
+        preemptions = self._scheduler.preemptions
         batch, before = self._scheduler.schedule(), self._in_flight
         self._in_flight = None
         if batch.chunks:
@@ -50,8 +51,8 @@ class Stepper:
             current, self._in_flight = self._in_flight, None
             self._collect(*current)
         self._scheduler.advance(batch)
-        if ended:
-            self._scheduler.drop_finished()
+        if ended:  # They were running a step ago, so they wait only if they have just been preempted.
+            self._scheduler.drop_finished(waiting_too=self._scheduler.preemptions > preemptions)
 
     def _collect(self, batch: Batch, planned: Planned, launched: Launched) -> bool:
         """Returns whether any trace ended."""
