@@ -51,6 +51,12 @@ THERMO_INLINE void add_depths(Vec (&sums)[R][V], const float* x, const T* const 
   int64_t even = 0;
 #pragma GCC unroll kPairsUnrolled
   for (; even + 1 < depths; even += 2) {
+#if defined(THERMO_PREFETCH_CHUNKS)
+    // A tile's operands outgrow the L1 cache, so the next chunk is fetched a little with each pair of depths.
+    __builtin_prefetch(x + R * kSide + even * R);
+    if (2 * R > kSide) __builtin_prefetch(x + R * kSide + even * R + R);
+    for (int v = 0; v < V; ++v) __builtin_prefetch(columns[v] + kBlock + even * kSide);
+#endif
     add_depth<0>(sums, x, columns, even);
     add_depth<1>(sums, x, columns, even);
   }
