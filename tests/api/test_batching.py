@@ -133,8 +133,10 @@ def test_a_drawn_seed_is_reported_and_repeats_the_run(engine):
 def test_replayed_steps_have_the_bits_of_steps_run_through_the_decoder(tiny, family):
     options = {"tau": [0.7, 1, 1.3], "n": 3, "max_tokens": 20, "seed": 0, "logprobs": True, "vote": "none"}
     with Engine(tiny(family), backend="cpu") as engine:
-        forward, engine._loop.runner.decoder.forward = engine._loop.runner.decoder.forward, None
+        runner = engine._loop.runner
         replayed = engine.generate([5, 6, 7], **options).traces
-        engine._loop.runner.decoder.forward = forward
-        engine._loop.runner.graphs.replays.clear()
+        assert len(runner.graphs.replays) == 1
+        runner.backend.captures_any_size = False
+        runner.graphs.replays.clear()
         assert engine.generate([5, 6, 7], **options).traces == replayed
+        assert not runner.graphs.replays

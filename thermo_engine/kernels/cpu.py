@@ -39,7 +39,7 @@ class CpuStep(Step):
 
 class CpuBackend(Backend[Packed, CpuStep]):
     page_size = SIDE
-    graph_sizes = tuple(range(1, 33))  # Every size, since padding is not free. Beyond these, Python hardly counts.
+    captures_any_size = True
     native: _cpu.Cpu
 
     def __init__(self, instruction_set: str, dtype: torch.dtype, threads: int) -> None:
@@ -48,7 +48,7 @@ class CpuBackend(Backend[Packed, CpuStep]):
         self.native = _cpu.Cpu(instruction_set, threads)
         self._stored = torch.float32 if dtype == torch.float32 else torch.int16  # NumPy has no bfloat16.
         self._room = np.empty(0)
-        self._in_place: dict[tuple[int, ModelConfig], CpuStep] = {}
+        self._in_place: dict[tuple[int, ModelConfig], CpuStep] = {}  # Only the latest.
 
     def pack(self, *parts: Projection) -> Packed:
         sizes = [len(weight) for weight, _ in parts]
@@ -105,7 +105,7 @@ class CpuBackend(Backend[Packed, CpuStep]):
         if (rows, config) not in self._in_place:
             tokens, tau = np.zeros(rows, np.int32), np.ones((config.layers, rows, config.heads), np.float32)
             blank = replace(plan, tokens=tokens, positions=tokens, sequences=tokens, tables=tokens[:1, None], tau=tau)
-            self._in_place[rows, config] = self.prepare(blank, config)
+            self._in_place = {(rows, config): self.prepare(blank, config)}
         kept = self._in_place[rows, config]
         if len(plan.tokens):
             step = self.prepare(plan, config)

@@ -56,6 +56,7 @@ class Backend(ABC, Generic[MatrixT, StepT]):
     busy_traces = 24  # With fewer traces than this, arithmetic units idle while the weights are read.
     overlaps = False  # Whether the device computes while the host goes on.
     graph_sizes: tuple[int, ...] = ()  # The numbers of rows for which a step can be captured and replayed.
+    captures_any_size = False  # Instead of those: capturing is so quick that it is done whenever the number changes.
     native: "Cpu | None" = None  # The C++ kernels, if it runs on them.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -103,11 +104,11 @@ class Backend(ABC, Generic[MatrixT, StepT]):
     def prepare(self, plan: Plan, config: ModelConfig) -> StepT: ...
 
     def prepare_in_place(self, plan: Plan, config: ModelConfig, rows: int) -> StepT | None:
-        """With `graph_sizes`: the plan padded to `rows`, always in the same buffers. None if it does not fit them."""
+        """For graphs: the plan padded to `rows`, always in the same buffers. None if it does not fit them."""
         raise NotImplementedError
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """With `graph_sizes`: a function that repeats the device's part of `compute`."""
+        """For graphs: a function that repeats the device's part of `compute`."""
         raise NotImplementedError
 
     @abstractmethod

@@ -31,7 +31,9 @@ class Recording:
 
     def output(self, operation: str, shape: tuple[int, ...]) -> Floats:
         """Shared by all layers: the decoder is done with an operation's result before it asks for the next."""
-        return self._outputs.setdefault((operation, shape), np.empty(shape, np.float32))
+        if (operation, shape) not in self._outputs:
+            self._outputs[operation, shape] = np.empty(shape, np.float32)
+        return self._outputs[operation, shape]
 
     def replay(self) -> None:
         for call in self._calls:

@@ -108,7 +108,7 @@ def _operations(backend: AnyBackend) -> Iterator[tuple[str, Callable[[Trial], Te
     yield "attention in prefill", lambda trial: trial.attend(trial.prefill)
     yield "attention in decode", lambda trial: trial.attend(trial.apart)
     yield "attention over a shared prefix", lambda trial: trial.attend(trial.decode)
-    if backend.graph_sizes:
+    if backend.graph_sizes or backend.captures_any_size:
         yield (
             "graph replay",
             lambda trial: trial.replay(trial.decode) if trial.backend is backend else trial.attend(trial.decode),

@@ -46,7 +46,7 @@ class Trial:
     def replay(self, rows: Rows) -> Tensor:
         """As `attend`, through a graph that was captured on padding."""
         ops, config, cache, norm = self.backend, self.config, self._cache, self._norm
-        size = min(size for size in ops.graph_sizes if size >= len(rows))
+        size = min((size for size in ops.graph_sizes if size >= len(rows)), default=len(rows))
         qkv = self._qkv[self._indices(rows) + [0] * (size - len(rows))]
         step: Any = ops.prepare_in_place(empty_plan(config.layers, config.heads), config, size)
         run = ops.capture(lambda: ops.attend(ops.rotate_and_store(qkv, norm, step, cache), step.tau[-1], step, cache))
