@@ -87,8 +87,8 @@ class Measurer:
 
     def _fastest_setting(self, contestant: Contestant, workload: Workload, entry: Entry) -> Setting:
         for name, entries in self.results.entries.items() if contestant.slow_to_load else ():
-            chosen = entries.get(contestant.name, Entry()).setting
-            if chosen and self.results.workloads[name].model == workload.model:
+            chosen, other = entries.get(contestant.name, Entry()).setting, self.results.workloads.get(name)
+            if chosen and other and (other.model, other.batch) == (workload.model, workload.batch):
                 return chosen
         best: Setting = {}
         for stage in contestant.stages:
