@@ -34,7 +34,7 @@ class Contestant:
     # Settings are tried in stages: each stage's options are laid over the best setting so far.
     stages: tuple[tuple[Setting, ...], ...] = ()
     times_itself: bool = False  # Whether each order also loads the model and warms up, off the clock.
-    slow_to_load: bool = False  # If so, its setting is chosen once for each model.
+    slow_to_load: bool = False  # If so, its setting is chosen once for each model and batch size.
 
     def python(self, home: Path) -> Path:
         return Path(sys.executable) if self.name == ENGINE else home / self.name / "bin/python"

@@ -56,6 +56,18 @@ def test_each_peer_gets_its_fastest_setting_and_a_far_slower_one_runs_once(measu
     assert "| W | far | 0.1 (measured once) |" in markdown(results)
 
 
+def test_a_setting_is_reused_only_at_the_same_batch_size(tmp_path):
+    (tmp_path / "weights/model").mkdir(parents=True)
+    results = Results(tmp_path / "results.json", CONDITIONS)
+    peer = Contestant("peer", "", (({"dtype": "4"}, {"dtype": "2"}),), slow_to_load=True)
+    workloads = [SMALL, replace(SMALL, name="longer", new_tokens=9), replace(SMALL, name="wider", traces=4)]
+    with closing(StandIns(tmp_path, 1, "cpu")) as arena:
+        for workload in workloads:
+            results.workloads[workload.name] = workload
+            Measurer(arena, results, [peer], 1, 30).workload(workload)
+    assert [len(results.entry(each.name, "peer").trials) for each in workloads] == [2, 0, 2]
+
+
 def test_peers_that_fail_cheat_or_pass_the_limit_are_reported(measure, tmp_path):
     results = measure({"a": ["broken"], "b": ["short"], "c": ["hangs"]}, limit=0.4)
     table = markdown(results)
