@@ -60,7 +60,7 @@ def test_a_dry_run_counts_what_is_left_and_writes_nothing(evaluate, tiny, tmp_pa
         ("--methods rs,best", "--methods must be"),
         ("--limit 0", "--limit must be"),
         ("-n 0", "-n must be"),
-        ("--tau 1,1", "a value twice"),
+        ("--tau 0.9,0.9", "a value twice"),
         ("--tau 0.9,1 --temperature 0.2,0.4,0.6", "equal budgets"),
         ("--data copy.csv", "--data is for a local copy"),
         ("--task code", "test"),
