@@ -5,6 +5,7 @@ import torch
 
 from tests.tiny import FAMILIES
 from thermo_engine import Engine, InputError
+from thermo_engine.kernels.recording import Recording
 
 PROMPT = list(range(5, 90))
 OPTIONS = {"max_tokens": 60, "seed": 7, "logprobs": True, "entropy": True}
@@ -133,9 +134,16 @@ def test_a_drawn_seed_is_reported_and_repeats_the_run(engine):
 def test_replayed_steps_have_the_bits_of_steps_run_through_the_decoder(tiny, family):
     options = {"tau": [0.7, 1, 1.3], "n": 3, "max_tokens": 20, "seed": 0, "logprobs": True, "vote": "none"}
     with Engine(tiny(family), backend="cpu") as engine:
-        runner = engine._loop.runner
+        runner, forward = engine._loop.runner, engine._loop.runner.decoder.forward
+
+        def only_to_record(*arguments):
+            assert isinstance(runner.backend.native, Recording)
+            return forward(*arguments)
+
+        runner.decoder.forward = only_to_record
         replayed = engine.generate([5, 6, 7], **options).traces
         assert len(runner.graphs.replays) == 1
+        runner.decoder.forward = forward
         runner.backend.captures_any_size = False
         runner.graphs.replays.clear()
         assert engine.generate([5, 6, 7], **options).traces == replayed
