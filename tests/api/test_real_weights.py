@@ -93,19 +93,22 @@ def test_a_trace_has_the_same_bits_alone_and_among_110(engine):
 
 
 MEASURE = """
-import json, sys
+import json, sys, torch
+def memory(field):
+    return 1024 * next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(field))
+imported = memory("VmRSS")
 from thermo_engine import Engine
 with Engine(sys.argv[1], device="cpu") as engine:
     result = engine.generate([5 + i % 4000 for i in range(2048)], n=10, max_tokens=8, ignore_eos=True, seed=0)
-peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print(json.dumps([result.usage.prefill_tokens, int(peak.split()[1]) * 1024]))
+print(json.dumps([result.usage.prefill_tokens, memory("VmHWM") - imported]))
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_110_traces_compute_and_store_a_long_prompt_once(model):
+    """The peak is counted above the import of torch, whose CUDA build takes 300 MB more than its CPU build."""
     prefill_tokens, peak = json.loads(subprocess.check_output([sys.executable, "-c", MEASURE, oracle.SMOL]))
     weights, kv = 2 * model.num_parameters(), (2048 + 110 * 8) * 30 * 2 * 3 * 64 * 2
     print(f"peak {peak / 1e6:.0f} MB; weights {weights / 1e6:.0f} MB; KV {kv / 1e6:.0f} MB")
     assert prefill_tokens == 2047 + 11
-    assert peak <= 1.15 * (weights + kv) + 600e6
+    assert peak <= 1.15 * (weights + kv) + 350e6
