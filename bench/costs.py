@@ -9,15 +9,21 @@ import json
 import random
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import psutil
 
 from bench.sweep import SAMPLES, TAUS
-from thermo_engine.api.host import Host
-from thermo_engine.benchmark.lap import run_lap
+from thermo_engine.api.config import EngineConfig
+from thermo_engine.api.engine import EngineClient
+from thermo_engine.api.job import make_jobs
+from thermo_engine.api.options import Options
+from thermo_engine.benchmark.timed_run import time_run
+from thermo_engine.engine.batch import ScheduledStep
 from thermo_engine.kernels.machine import cpu_name
+from thermo_engine.kernels.step import Floats
 
 _draw = random.Random(0)
 
@@ -26,10 +32,10 @@ def new_prompt() -> list[int]:
     return _draw.choices(range(100, 10_000), k=128)
 
 
-def settings_cost(engine: Host, pairs: int) -> dict[str, Any]:
+def settings_cost(engine: EngineClient, pairs: int) -> dict[str, Any]:
     def seconds_per_row(options: dict[str, Any]) -> float:
-        lap = run_lap(engine, prompt, max_tokens=3, **{"n": SAMPLES} | options)
-        return lap.decode_seconds / lap.matmul_flops  # Samples that have not yet parted share a row.
+        run = time_run(engine, prompt, max_tokens=3, **{"n": SAMPLES} | options)
+        return run.decode_seconds / run.matmul_flops  # Samples that have not yet parted share a row.
 
     config, prompt = engine.checkpoint.config, new_prompt()
     settings: dict[str, dict[str, Any]] = {
@@ -50,13 +56,22 @@ def settings_cost(engine: Host, pairs: int) -> dict[str, Any]:
     return {name: [round(ratio, 3) for ratio in ratios] for name, ratios in quartiles.items() if name != "τ = 1"}
 
 
-def size_cost(engine: Host, tokens: int) -> list[dict[str, Any]]:
-    runner, figures, in_use = engine.runner, [], [0]
-    runner.watch = lambda _: in_use.append(runner.pool.in_use * runner.page_bytes)
+def size_cost(engine: EngineClient, tokens: int) -> list[dict[str, Any]]:
+    runner, in_use = engine.runner, [0]
+    figures: list[dict[str, Any]] = []
+
+    def launch(step: ScheduledStep) -> Callable[[], Floats]:
+        in_use.append(runner.pool.in_use * runner.page_bytes)
+        return runner.launch(step)
+
+    engine.core.launch = launch
     for prompts, times in ((1, 1), (1, 10), (1, 1), (10, 1), (1, 1)):
         in_use.clear()
         batch, began = [new_prompt() for _ in range(prompts)], time.perf_counter()
-        results = engine.generate_many(batch, n=times * SAMPLES, max_tokens=tokens, ignore_eos=True, vote="none")
+        options = Options(n=times * SAMPLES, max_tokens=tokens, ignore_eos=True, vote="none")
+        results = engine.launcher(
+            make_jobs(engine.checkpoint, {str(id): each for id, each in enumerate(batch)}, options)
+        ).results()
         seconds = (time.perf_counter() - began) / sum(result.usage.generated_tokens for result in results)
         figures.append(
             {
@@ -76,8 +91,8 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=30)
     parser.add_argument("--new-tokens", type=int, default=16, help="for the sizes")
     args = parser.parse_args()
-    with Host(args.model, device="cpu") as engine:
-        report = {"cpu": cpu_name(), **vars(args), "engine": repr(engine)}
+    with EngineClient(args.model, EngineConfig(device="cpu")) as engine:
+        report = {"cpu": cpu_name(), **vars(args), "engine": engine.settings}
         report["time over τ = 1: quartiles"] = settings_cost(engine, args.pairs)
         report["sizes"] = size_cost(engine, args.new_tokens)
     print(json.dumps(report, indent=2, ensure_ascii=False))

@@ -1,7 +1,7 @@
 """The GPU benchmark: `python -m bench.gpu SECTION MODEL` prints its figures as JSON. It needs no weights.
 
-Kernels are timed as graph replays with the L2 cache flushed before each, on shuffled pages with a τ for each row and
-head. The peers get contiguous keys and one scale. Every figure is a median.
+Kernels are timed as graph replays with the L2 cache flushed before each, on shuffled pages with a τ for each trace
+and head. The peers get contiguous keys and one scale. Every figure is a median.
 """
 
 import json
@@ -10,9 +10,9 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -25,7 +25,9 @@ from thermo_engine import Engine
 from thermo_engine.checkpoint import open_checkpoint
 from thermo_engine.checkpoint.families import find_known
 from thermo_engine.kernels.choice import choose_backend
-from thermo_engine.kernels.plan import Draws, empty_plan
+from thermo_engine.kernels.gpu.backend import GpuStep, TritonBackend
+from thermo_engine.kernels.interface import Hidden
+from thermo_engine.kernels.step import NOT_FORCED, Draws, Rows, SlotArrays
 
 Figures = dict[str, float | str]
 
@@ -41,7 +43,7 @@ class Bench:
 
     def __post_init__(self) -> None:
         self.config = open_checkpoint(self.model, random_weights=True).config
-        self.backend = choose_backend("triton", "auto").make(self.dtype)
+        self.backend = cast(TritonBackend, choose_backend("triton", "auto").make(self.dtype))
         self.device = self.backend.device
 
     def microseconds(self, call: Callable[[], Any], graph: bool = True) -> float:
@@ -77,30 +79,32 @@ class Bench:
         config, ops, size = self.config, self.backend, self.backend.page_size
         pages = np.random.default_rng(0).permutation((shared + self.traces * own) // size).astype(np.int32)
         common, rest = pages[: shared // size], pages[shared // size :].reshape(self.traces, -1)
-        plan = replace(
-            empty_plan(config.layers, config.heads),
-            tokens=np.zeros(self.traces, np.int32),
-            positions=np.full(self.traces, shared + own - 1, np.int32),
-            sequences=np.arange(self.traces, dtype=np.int32),
-            tables=np.hstack([np.tile(common, (self.traces, 1)), rest]),
-            tau=np.random.default_rng(1)
-            .uniform(0.9, 1.1, (config.layers, self.traces, config.heads))
-            .astype(np.float32),
-        )
-        rows = min((rows for rows in ops.graph_sizes if rows >= self.traces), default=self.traces)
-        step: Any = ops.prepare_in_place(plan, config, rows)  # Padded and launched just as the engine's graphs do it.
+        slots = SlotArrays(self.traces, (shared + own) // size, 1, config.heads)
+        slots.tables[:] = np.hstack([np.tile(common, (self.traces, 1)), rest])
+        slots.taus[:] = np.random.default_rng(1).uniform(0.9, 1.1, slots.taus.shape)
+        state, steps, each = ops.new_state(slots, config, len(pages)), [], np.arange(self.traces)
+
+        def keep(step: GpuStep) -> Hidden:
+            steps.append(step)
+            return step.gains + 1, None
+
+        # The step is padded and laid out just as in the engine's graphs.
+        ops.compile(keep, state)(Rows(each, each * 0 + shared + own - 1, each, np.ones(self.traces, np.float32)))
+        step = min((step for step in steps if len(step.tokens) >= self.traces), key=lambda step: len(step.tokens))
         cache = ops.new_cache(1, len(pages), config.kv_heads, config.head_dim)[0].normal_()
-        q = cache.new_empty(rows, config.heads, config.head_dim).normal_()
-        return self.microseconds(lambda: ops.attend(q, step.tau[0], step, cache))
+        q = cache.new_empty(len(step.tokens), config.heads, config.head_dim).normal_()
+        return self.microseconds(lambda: ops.attend(q, state.taus[0], step, cache))
 
     def sampling(self) -> Figures:
-        """With the upload of its settings, which a graph cannot hold."""
+        """With the upload of its draws, which a graph cannot hold."""
         figures: Figures = {}
         for spread, top_k in ((1, 0), (3, 0), (6, 0), (3, 20)):
             logits = spread * torch.randn(self.traces, self.config.vocab, device=self.device)
-            integers = np.array([(row, 7919 * row, 0, top_k, -1, 0, 0) for row in range(self.traces)], np.int64)
-            reals = np.tile(np.array([0.8, 0.95, 0, 1], np.float32), (self.traces, 1))
-            sample = partial(self.backend.sample, logits, Draws(integers, reals, np.zeros(0, np.int32), measure=False))
+            slots = SlotArrays(self.traces, 1, 1, 1)
+            slots.integers[:], slots.reals[:] = [(7919 * i, top_k) for i in range(self.traces)], (0.8, 0.95, 0, 1)
+            draws = Draws(np.array([(i, i, i, 0, NOT_FORCED) for i in range(self.traces)], np.int32))
+            state = self.backend.new_state(slots, self.config, 1)
+            sample = partial(self.backend.sample, logits, draws, state, state.sampled[: self.traces])
             figures[f"µs at a logit spread of {spread}, top-k {top_k}"] = self.microseconds(sample, graph=False)
         return figures
 

@@ -50,8 +50,8 @@ def run_offline(engine: Engine, clients: list[Client]) -> Tokens:
     jobs = []
     for index, client in enumerate(clients):
         options = replace(Options(**client.options), max_tokens=client.reads, vote="none")
-        jobs += make_jobs(engine._checkpoint, {str(index): client.prompt}, options)
-    return [event.traces[0].token_ids for event in engine._run(jobs) if isinstance(event, Result)]
+        jobs += make_jobs(engine._client.checkpoint, {str(index): client.prompt}, options)
+    return [event.traces[0].token_ids for event in engine._client.run(jobs) if isinstance(event, Result)]
 
 
 async def run_served(url: str, model: str, clients: list[Client]) -> Tokens:

@@ -1,112 +1,139 @@
-"""The real scheduler and the real early-stop launching, with recorded lengths and answers in place of a model."""
+"""The real core, scheduler and early-stop launching, with recorded lengths and answers in place of a model.
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+To be quick, a simulated token stands for `grain` real ones, and a simulated step for as many real steps.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
+import numpy as np
+
 from thermo_engine.api.job import Job, make_jobs
+from thermo_engine.api.launcher import SweepLauncher, SweepState, busy_traces
 from thermo_engine.api.options import Options
-from thermo_engine.api.progress import Progress
 from thermo_engine.api.results import Result
-from thermo_engine.api.stream import Stream
-from thermo_engine.checkpoint import Checkpoint
-from thermo_engine.engine.loop import Inbox, Loop, Update
+from thermo_engine.checkpoint import Checkpoint, TextStream, Tokenizer
+from thermo_engine.engine import sequence
+from thermo_engine.engine.admission import Admission, Pages
+from thermo_engine.engine.batch import ScheduledStep
+from thermo_engine.engine.core import EngineCore, Inbox, Output
+from thermo_engine.engine.costs import CostModel
 from thermo_engine.engine.pages import PagePool
-from thermo_engine.engine.request import LiveTrace, Request
 from thermo_engine.engine.scheduler import Scheduler
+from thermo_engine.kernels.step import Floats, SlotArrays
 from thermo_engine.voting import Equivalence
 
 Recording = Sequence[tuple[int, str | None]]  # Each trace's length and answer, in the order of `Result.traces`.
+_END, _FIRST_ANSWER = 0, 1 << 16  # Token ids. Each trace's last before the end is one that spells its answer.
 
 
 @dataclass(frozen=True)
 class Device:
-    """Sizes are in tokens, and a page holds one."""
+    """Sizes are in simulated tokens, and a page holds one."""
 
     cache_tokens: int
     weight_tokens: int  # How many tokens' keys and values take as many bytes as the weights.
     step_tokens: int
-    most_traces: int
+    max_traces: int
     busy_traces: int
+    costs: CostModel  # What the card takes.
+    believed_costs: CostModel  # What the engine takes it to be, with no knowledge of the card.
 
 
 @dataclass
-class Tally:
+class Totals:
+    """Of all the steps so far."""
+
     steps: int = 0
     generated: int = 0
     recomputed: int = 0
-    held: int = 0  # The tokens in the cache, summed over the steps. Each step reads them, and the weights, once.
+    held: int = 0  # The tokens in the cache, summed over the steps.
+    seconds: float = 0.0
 
 
-class SimulatedLoop:
-    """Stands in for `Loop`. It has no thread: it steps while its one caller waits for mail, so a run is repeatable."""
+class GreedyAdmission(Admission):
+    """vLLM's rule: first come, first served, and a trace starts as soon as the tokens that it has now fit."""
 
-    def __init__(self, device: Device, checkpoint: Checkpoint, equivalence: Equivalence) -> None:
-        self.most_traces, self.busy_traces = device.most_traces, device.busy_traces
-        self.busy_tokens = device.weight_tokens
-        self.scheduler = Scheduler(PagePool(device.cache_tokens, 1), device.step_tokens, device.most_traces)
-        self.tally = Tally()
-        self._checkpoint, self._equivalence = checkpoint, equivalence
-        self._scripts: dict[Request, tuple[Progress, Recording]] = {}
-        self._fates: dict[LiveTrace, tuple[int, int, str | None]] = {}
-        self._mail: list[Update] = []
+    def _pays(self, sequence: sequence.Sequence, need: Pages, cached: int, room: Pages) -> bool:
+        return need.now <= room.now
+
+
+class SimulatedEngine:
+    """It has no thread: the core steps while its one caller waits for outputs, so a run is repeatable."""
+
+    def __init__(self, device: Device, checkpoint: Checkpoint, equivalence: Equivalence, greedy: bool = False) -> None:
+        slots, pool = SlotArrays(device.max_traces, 4096, 1, 1), PagePool(device.cache_tokens, 1)
+        self.scheduler = Scheduler(slots, pool, device.believed_costs, device.step_tokens)
+        if greedy:
+            self.scheduler.waiting = GreedyAdmission(self.scheduler.batch, device.believed_costs)
+        self.totals = Totals()
+        self._core = EngineCore(self.scheduler, self._launch, overlap=False)
+        self._device, self._checkpoint, self._equivalence = device, checkpoint, equivalence
+        self._recordings: dict[sequence.Request, Recording] = {}
+        self._answers = _Answers()
 
     def generate(self, recordings: Sequence[Recording], prompt_tokens: int, **options: Any) -> list[Result]:
         """Like `Engine.generate_many`, with a new prompt for each recording."""
-        prompts = {str(at): [len(self._scripts) + at] * prompt_tokens for at in range(len(recordings))}
+        prompts = {str(at): [len(self._recordings) + at] * prompt_tokens for at in range(len(recordings))}
+        config = replace(self._checkpoint.config, layers=1, heads=1)
+        jobs = make_jobs(replace(self._checkpoint, config=config), prompts, Options(**options))
+        checkpoint = replace(self._checkpoint, tokenizer=cast(Tokenizer, self._answers), stop_ids=frozenset({_END}))
 
-        def begin(job: Job) -> Progress:
-            progress = Progress(job, self._checkpoint, self.scheduler.pool.capacity, self._equivalence)
-            self._scripts[progress.request] = progress, recordings[int(job.id)]
-            self.tally.recomputed -= prompt_tokens - 1  # The first prefill is no recomputation.
-            return progress
+        def begin(job: Job) -> SweepState:
+            state = SweepState(job, checkpoint, {}, self._device.cache_tokens, self._equivalence)
+            self._recordings[state.request] = recordings[int(job.id)]
+            self.totals.recomputed -= prompt_tokens - 1  # The first prefill is no recomputation.
+            return state
 
-        stream = Stream(cast(Loop, self), make_jobs(self._checkpoint, prompts, Options(**options)), begin, {})
-        stream._feeder.inbox = _SteppingInbox(self._next_mail)
-        return [event for event in stream if isinstance(event, Result)]
+        busy = partial(busy_traces, self._device.busy_traces, self._device.weight_tokens)
+        launcher = SweepLauncher(self._core, jobs, begin, busy)
+        launcher.inbox = _SteppingInbox(self._core)
+        return launcher.results()
 
-    def submit(self, traces: Iterable[LiveTrace], inbox: Inbox) -> None:
-        for trace in traces:
-            progress, recording = self._scripts[trace.request]
-            index = progress.running[trace].index
-            self._fates[trace] = index, *recording[index]
-        self.scheduler.add(list(traces))
+    def _launch(self, step: ScheduledStep) -> Callable[[], Floats]:
+        batch, tokens = self.scheduler.batch, []
+        for slot, position in zip(step.slots.tolist(), step.positions.tolist(), strict=True):
+            trace = batch.sequences[slot]
+            length, answer = self._recordings[trace.request][trace.index]
+            left = len(trace.request.prompt) + length - 1 - position
+            # No two traces have the same tokens, so they share only the prompt.
+            tokens.append(_END if left == 0 else self._answers.token(answer) if left == 1 else 1 + trace.index)
+        totals, costs, positions = self.totals, self._device.costs, step.rows.positions
+        recomputed = np.delete(positions, step.outputs)
+        totals.steps += 1
+        totals.generated += len(tokens)
+        totals.recomputed += len(recomputed)
+        totals.held += self.scheduler.pool.in_use
+        totals.seconds += costs.weights + costs.cached_token * self.scheduler.pool.in_use
+        totals.seconds += costs.row * len(recomputed) + costs.row_and_key * int(recomputed.sum())
+        return lambda: np.array(tokens, np.float32).reshape(-1, 1)
 
-    def cancel(self, traces: Iterable[LiveTrace]) -> None:
-        for trace in traces:
-            if self._fates.pop(trace, None):
-                trace.finish_reason = "cancelled"
-                self._mail.append(Update(trace, "", "cancelled", None))
-        self.scheduler.drop_finished()
 
-    def _next_mail(self) -> list[Update]:
-        while not self._mail:
-            self._step()
-        mail, self._mail = self._mail, []
-        return mail
+class _Answers:
+    """Stands in for the tokenizer: each answer is one token, and all other tokens have no text."""
 
-    def _step(self) -> None:
-        batch, tally = self.scheduler.schedule(), self.tally
-        tally.steps += 1
-        tally.held += self.scheduler.pool.in_use
-        for sequence, end in batch.chunks:
-            sampling = sequence.traces if end == len(sequence.tokens) else []
-            tally.recomputed += end - sequence.computed - bool(sampling)
-            tally.generated += len(sampling)
-            for trace in sampling:
-                index, length, answer = self._fates[trace]
-                trace.tokens.append(index)  # No two traces have the same tokens, so they share only the prompt.
-                if len(trace.tokens) >= min(length, trace.request.max_tokens):
-                    trace.finish_reason = "stop" if len(trace.tokens) == length else "length"
-                    text = f"\\boxed{{{answer}}}" if answer and trace.finish_reason == "stop" else ""
-                    self._mail.append(Update(trace, text, trace.finish_reason, None))
-                    del self._fates[trace]
-        self.scheduler.advance(batch)
+    def __init__(self) -> None:
+        self._tokens: dict[str | None, int] = {}
+        self._texts: dict[int, bytes] = {}
+
+    def token(self, answer: str | None) -> int:
+        token = self._tokens.setdefault(answer, _FIRST_ANSWER + len(self._tokens))
+        self._texts[token] = f"\\boxed{{{answer}}}".encode() if answer else b""
+        return token
+
+    def stream(self, prompt_ids: Sequence[int]) -> TextStream:
+        return TextStream(lambda token: self._texts.get(token, b""), (), dummy_space=False)
 
 
 class _SteppingInbox(Inbox):
-    def __init__(self, next_mail: Callable[[], list[Update]]) -> None:
-        self._next_mail = next_mail
+    """Waiting on it steps the core."""
 
-    def get(self, block: bool = True, timeout: float | None = None) -> list[Update]:
-        return self._next_mail()
+    def __init__(self, core: EngineCore) -> None:
+        self._core = core
+
+    def get(self, block: bool = True, timeout: float | None = None) -> list[Output] | BaseException:
+        while self.empty():
+            self._core.run_once()
+        return super().get()

@@ -17,6 +17,12 @@ inline void require(bool condition, const char* message) {
 
 constexpr int64_t kAny = -1;
 
+inline bool all_below(const int32_t* indices, int64_t count, int64_t limit) {
+  uint32_t largest = 0;  // A negative index becomes a huge one. With no early exit, the loop is vectorised.
+  for (int64_t i = 0; i < count; ++i) largest = std::max<uint32_t>(largest, indices[i]);
+  return count == 0 || largest < std::min<int64_t>(limit, INT32_MAX);
+}
+
 // A C-contiguous array of T, writable unless T is const, held for as long as this object lives. None gives a null one.
 // Both 16-bit types travel as int16, since NumPy has no bfloat16.
 template <class T>
@@ -39,11 +45,6 @@ class Array {
 
   T* data() const { return static_cast<T*>(view_.buf); }
   int64_t operator[](int dimension) const { return view_.shape[dimension]; }
-
-  // For a vector of indices.
-  bool all_below(int64_t limit) const {
-    return std::all_of(data(), data() + (*this)[0], [=](int64_t value) { return 0 <= value && value < limit; });
-  }
 
  private:
   Py_buffer view_{};
@@ -75,41 +76,38 @@ struct CacheArray : Array<T> {
   Cache<T> get() const { return {this->data(), (*this)[0], (*this)[1], (*this)[3]}; }
 };
 
-// A step's positions and page tables, copied and checked once for all its layers.
-class StepRows {
- public:
-  StepRows(py::handle positions_in, py::handle sequences_in, py::handle tables_in) {
+// A step's rows. The arrays change between replays, so their contents are checked each time that a kernel runs.
+struct CheckedRows {
+  Rows all;
+  int64_t slots;
+
+  CheckedRows(py::handle positions_in, py::handle slots_in, py::handle tables_in) {
     const Array<const int32_t> positions("positions", positions_in, {kAny});
-    const Array<const int32_t> sequences("sequences", sequences_in, {positions[0]});
-    const Array<const int32_t> tables("tables", tables_in, {kAny, kAny});
-    width_ = tables[1];
-    require(sequences.all_below(tables[0]), "a row names a sequence that has no page table");
-    require(positions.all_below(width_ * kSide), "a position lies outside its page table");
-    positions_.assign(positions.data(), positions.data() + positions[0]);
-    sequences_.assign(sequences.data(), sequences.data() + positions[0]);
-    tables_.assign(tables.data(), tables.data() + tables[0] * width_);
+    const Array<const int32_t> row_slots("slots", slots_in, {positions[0]}), tables("tables", tables_in, {kAny, kAny});
+    all = {positions[0], tables[1], positions.data(), row_slots.data(), tables.data()};
+    slots = tables[0];
+  }
 
-    std::vector<int64_t> checked(tables[0]);
-    for (size_t row = 0; row < positions_.size(); ++row) {
-      for (int64_t& i = checked[sequences_[row]]; i <= positions_[row] / kSide; ++i) {
-        const int32_t page = tables_[sequences_[row] * width_ + i];
-        require(page >= 0, "a page number is negative");
-        last_page_ = std::max(last_page_, page);
-      }
+  // The first `count` rows, for a kernel that touches only the page of each row's own position.
+  Rows writing(int64_t count, int64_t pages) const {
+    require(all_below(all.slots, count, slots), "a row names a slot that has no page table");
+    require(all_below(all.positions, count, all.width * kSide), "a position lies outside its page table");
+    for (int64_t row = 0; row < count; ++row) {
+      require(0 <= all.page(row) && all.page(row) < pages, "a page number lies outside the cache");
     }
+    return {count, all.width, all.positions, all.slots, all.tables};
   }
 
-  int64_t count() const { return positions_.size(); }
-
-  Rows within(int64_t pages) const {
-    require(last_page_ < pages, "a page number lies outside the cache");
-    return {count(), width_, positions_.data(), sequences_.data(), tables_.data()};
+  // The same, for a kernel that reads all of each row's past.
+  Rows reading(int64_t count, int64_t pages) const {
+    const Rows rows = writing(count, pages);
+    for (int64_t row = 0; row < count; ++row) {
+      const int32_t position = rows.positions[row];
+      if (row + 1 < count && rows.slots[row + 1] == rows.slots[row] && rows.positions[row + 1] >= position) continue;
+      require(all_below(rows.table(row), position / kSide, pages), "a page number lies outside the cache");
+    }
+    return rows;
   }
-
- private:
-  std::vector<int32_t> positions_, sequences_, tables_;
-  int64_t width_;
-  int32_t last_page_ = -1;
 };
 
 }  // namespace thermo

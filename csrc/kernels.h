@@ -66,13 +66,14 @@ struct Cache {
   T* values(int64_t page, int64_t head) const { return keys(page, head) + chunks * kBlock; }
 };
 
-// Where each row of a step stands.
+// Where each row of a step stands. kernels/step.py says what rows, slots and draws are.
 struct Rows {
   int64_t count, width;
-  const int32_t *positions, *sequences;  // [count]
-  const int32_t* tables;                 // [sequences, width]
+  const int32_t *positions, *slots;  // [count]
+  const int32_t* tables;             // [slots, width]
 
-  const int32_t* table(int64_t row) const { return tables + sequences[row] * width; }
+  const int32_t* table(int64_t row) const { return tables + slots[row] * width; }
+  int64_t page(int64_t row) const { return table(row)[positions[row] / kSide]; }
 };
 
 struct LinearArgs {
@@ -96,7 +97,7 @@ struct RopeArgs {
   Rows rows;
   int64_t heads, head_dim;
   const float* qkv;              // [rows, (heads + 2 × KV heads) × head_dim]
-  const float *cos, *sin;        // [rows, head_dim / 2]
+  const float *cos, *sin;        // [positions, head_dim / 2]
   const float *q_norm, *k_norm;  // [head_dim], or null
   bool norm_first;
   float eps;
@@ -106,32 +107,43 @@ struct RopeArgs {
 struct AttentionArgs {
   Rows rows;
   int64_t heads, head_dim;
-  const float* q;    // [rows, heads, head_dim]
-  const float* tau;  // [rows, heads]
-  float* out;        // [rows, heads, head_dim]
-  int64_t top;       // How many weights the entropy is taken over.
-  float* entropy;    // [rows, heads], or null
+  const float* q;      // [rows, heads, head_dim]
+  const float* tau;    // [slots, heads]
+  const float* gains;  // [rows]
+  float* out;          // [rows, heads, head_dim]
+  int64_t top;         // How many weights the entropy is taken over.
+  float* entropy;      // [rows, heads], or null
 };
 
-// The rows of `Draws.integers` and `Draws.reals` in kernels/plan.py, which says what the fields mean.
-struct DrawIntegers {
-  int64_t row, stream, position, top_k, forced, seen_begin, seen_end;
+// A row of the table of draws, of `SlotArrays.integers`, of `SlotArrays.reals` and of the sampler's output.
+struct Draw {
+  int32_t output, slot, leader, position, forced;
 };
-struct DrawReals {
+struct SlotIntegers {
+  int64_t rng_key, top_k;
+};
+struct SlotReals {
   float temperature, top_p, min_p, penalty;
 };
-struct Drawn {
+struct Sampled {
   float token, logprob, entropy;
 };
 
 struct SampleArgs {
-  int64_t count, vocab;
-  const float* logits;  // [rows, vocab]
-  const DrawIntegers* integers;
-  const DrawReals* reals;
-  const int32_t* seen;
+  int64_t count, vocab, width;
+  const float* logits;  // [outputs, vocab]
+  const Draw* draws;
+  const SlotIntegers* integers;
+  const SlotReals* reals;
+  const int32_t* tables;         // [slots, width]
+  const int32_t* cached_tokens;  // [pages, kSide]
   bool measure;
-  Drawn* out;
+  Sampled* out;
+
+  // The token at an earlier position of a draw's trace.
+  int32_t token_at(const Draw& draw, int64_t position) const {
+    return cached_tokens[int64_t{tables[draw.leader * width + position / kSide]} * kSide + position % kSide];
+  }
 };
 
 using AddNorm = void (*)(Pool&, const NormArgs&);

@@ -14,7 +14,7 @@ if __name__ == "__main__":
 with atheris.instrument_imports(include=["thermo_engine"]) if __name__ == "__main__" else nullcontext():
     from thermo_engine.analysis.specimens import from_rows, open_file
     from thermo_engine.api.checks import parse_size
-    from thermo_engine.api.sweeps import LEAST_TAU, MOST_TAU, MOST_VALUES, parse_taus, parse_temperatures
+    from thermo_engine.api.sweeps import MAX_TAU, MAX_VALUES, MIN_TAU, parse_taus, parse_temperatures
     from thermo_engine.errors import InputError
     from thermo_engine.tables import read_problems, read_prompts
     from thermo_engine.voting import Equivalence, extract_answer, is_correct
@@ -39,8 +39,8 @@ def taus(data):
         with suppress(InputError):
             values = parse_taus(given)
             assert values.ndim in (1, 3)
-            assert 1 <= len(values) <= MOST_VALUES
-            assert LEAST_TAU <= values.min() <= values.max() <= MOST_TAU
+            assert 1 <= len(values) <= MAX_VALUES
+            assert MIN_TAU <= values.min() <= values.max() <= MAX_TAU
 
 
 def answers(data):
@@ -71,5 +71,5 @@ def _golds(file):
 TARGETS = {"taus": taus, "answers": answers, "tables": tables}
 
 if __name__ == "__main__":
-    atheris.Setup([sys.argv[0], *sys.argv[2:]], TARGETS[sys.argv[1]])
+    atheris.EngineConfig([sys.argv[0], *sys.argv[2:]], TARGETS[sys.argv[1]])
     atheris.Fuzz()

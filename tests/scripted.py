@@ -1,17 +1,28 @@
 """Makes a real engine say chosen texts, by forcing its tokens. Everything else runs as usual."""
 
 from tests.tiny import END_OF_TURN_ID
-from thermo_engine.api.progress import Progress
+from thermo_engine.api.launcher import SweepState
+
+
+class Script:
+    """A budget that forces one token at a time, so that a reply takes as many steps as a sampled one."""
+
+    def __init__(self, tokens):
+        self.due, self._tokens = 0, tokens
+
+    def check(self, reply):
+        self.due = len(reply) + 1
+        return self._tokens[len(reply) : self.due]
 
 
 def script_replies(monkeypatch, reply):
     """`reply(index)` is the text of the trace at that place in the result."""
-    launch = Progress.launch
+    launch = SweepState.launch
 
     def scripted(self, spare=0):
-        traces = launch(self, spare)
-        for trace in traces:
-            trace.forced = [*self._tokenizer.encode(reply(self.running[trace].index)), END_OF_TURN_ID]
-        return traces
+        sequences = launch(self, spare)
+        for sequence in sequences:
+            sequence.budget = Script([*self._tokenizer.encode(reply(sequence.index)), END_OF_TURN_ID])
+        return sequences
 
-    monkeypatch.setattr(Progress, "launch", scripted)
+    monkeypatch.setattr(SweepState, "launch", scripted)

@@ -42,7 +42,9 @@ def test_each_part_imports_only_from_those_below_it():
 
 
 def test_the_scheduler_and_the_votes_hold_no_tensors():
-    scheduling = [ROOT / "engine" / f"{name}.py" for name in ("scheduler", "admission", "sequence", "pages", "request")]
+    scheduling = [
+        ROOT / "engine" / f"{name}.py" for name in ("core", "scheduler", "admission", "batch", "sequence", "pages")
+    ]
     for file in [*scheduling, *ROOT.glob("voting/*.py")]:
         assert "torch" not in set(imports(file)), file
 

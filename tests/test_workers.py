@@ -14,7 +14,7 @@ import ray
 from thermo_engine import InputError, ThermoError
 from thermo_engine.cli import main
 from thermo_engine.workers.cluster import place_workers, start_privately
-from thermo_engine.workers.recipe import Place, Recipe
+from thermo_engine.workers.config import WorkerConfig, WorkerResources
 
 PROBLEMS, TRACES = 20, 330
 
@@ -150,13 +150,13 @@ def test_bad_flags_are_refused(cluster, command, problems, flags, message):
 
 def test_each_worker_gets_a_gpu_or_an_even_share_of_the_cores():
     def place(nodes, workers, device="auto", threads=None):
-        return place_workers(nodes, workers, Recipe(name="m", model="m", device=device, threads=threads))
+        return place_workers(nodes, workers, WorkerConfig(name="m", model="m", device=device, threads=threads))
 
     gpus, cpus = [{"CPU": 4}, {"CPU": 16, "GPU": 2}, {"CPU": 16, "GPU": 2}], [{}, {"CPU": 8}, {"CPU": 8}]
     assert place(gpus, 4).gpu
     assert not place(gpus, 4, "cpu").gpu
-    assert place(cpus, 2) == Place(gpu=False, cores=8, share=1)
-    assert place(cpus, 3) == Place(gpu=False, cores=4, share=0.5)
+    assert place(cpus, 2) == WorkerResources(gpu=False, cores=8, share=1)
+    assert place(cpus, 3) == WorkerResources(gpu=False, cores=4, share=0.5)
     for case in [(gpus, 5), (cpus, 1, "cuda"), (cpus, 3, "cpu", 5)]:
         with pytest.raises(InputError, match="--workers"):
             place(*case)

@@ -1,11 +1,13 @@
-// Causal attention over paged keys and values, with a temperature for each row and head.
+// Causal attention over paged keys and values, with a temperature for each slot and head.
 //
 // Keys are walked in tiles fixed by absolute position, under an online softmax. Neighbouring rows whose page tables
-// agree on a tile read it together, which covers a prefill and a shared prefix alike. Sharing changes which rows sit
-// in registers side by side and nothing else: a key that a row may not see gets a weight of exactly 0.
+// agree on a tile read it together, which covers a prefill, a chain of drafts and a shared prefix alike. Sharing
+// changes which rows sit in registers side by side and nothing else: a key that a row may not see gets a weight of
+// exactly 0.
 
 constexpr int kTilePages = 4, kTileKeys = kTilePages * kSide;
-constexpr int64_t kMostRowsPerTask = 128;
+constexpr int64_t kMaxRowsPerTask = 128;
+constexpr int64_t kMaxChainRows = 8;  // A trace's last token and its drafts.
 
 // Rows [begin, end) that read the same pages for one tile of keys.
 struct Run {
@@ -87,7 +89,11 @@ struct Attention {
 
   // τ enters here, in float32. Scores are in base 2.
   void begin_line(int64_t line) {
-    const float scale = kLog2E / (args.tau[query_of(line)] * std::sqrt(static_cast<float>(args.head_dim)));
+    const int64_t row = first_row + line / group;
+    const float full = args.tau[args.rows.slots[row] * args.heads + query_of(line) % args.heads],
+                gain = args.gains[row];
+    const float tau = gain == 1 ? full : 1 + gain * (full - 1);
+    const float scale = kLog2E / (tau * std::sqrt(static_cast<float>(args.head_dim)));
     const float* q = args.q + query_of(line) * args.head_dim;
     for (int64_t done = 0; done < args.head_dim; done += kSide) {
       float* strip = queries.at(done / kSide, line);
@@ -172,18 +178,31 @@ struct Attention {
   }
 };
 
+// The first row from `row` on that is not inside a short chain of one slot. A task that began inside a chain would
+// read the chain's keys a second time.
+inline int64_t past_chain(const Rows& rows, int64_t row) {
+  if (row == 0 || row == rows.count) return row;
+  int64_t first = row - 1, end = row;
+  const int32_t slot = rows.slots[first];
+  while (first > 0 && rows.slots[first - 1] == slot && end - first <= kMaxChainRows) --first;
+  while (end < rows.count && rows.slots[end] == slot && end - first <= kMaxChainRows) ++end;
+  return end - first <= kMaxChainRows ? end : row;
+}
+
 template <class T>
 void attend(Pool& pool, const AttentionArgs& args, const Cache<T>& cache) {
   // As many rows to a task as still leaves each thread several tasks, and the same number as the others.
   const int64_t even = pool.size() / std::gcd<int64_t>(pool.size(), cache.kv_heads);
   const int64_t wanted = pool.size() == 1 ? 1 : even * ceil_div(4 * pool.size(), even * cache.kv_heads);
-  const int64_t most = std::clamp<int64_t>(ceil_div(args.rows.count, wanted), 1, kMostRowsPerTask);
+  const int64_t most = std::clamp<int64_t>(ceil_div(args.rows.count, wanted), 1, kMaxRowsPerTask);
   const Split parts(args.rows.count, most);
-  const int64_t floats = most * (args.heads / cache.kv_heads) * Attention<T>::floats_per_line(args, cache);
+  const int64_t lines = (most + kMaxChainRows) * (args.heads / cache.kv_heads);
+  const int64_t floats = lines * Attention<T>::floats_per_line(args, cache);
   float* const scratch = pool.scratch(pool.size() * floats);
   pool.run(parts.parts * cache.kv_heads, [&](int64_t task, int worker) {
     const int64_t part = task % parts.parts;
-    Attention<T>(args, cache, task / parts.parts, parts.begin(part), parts.size(part), scratch + worker * floats)
-        .compute();
+    const int64_t begin = past_chain(args.rows, parts.begin(part)), end = past_chain(args.rows, parts.begin(part + 1));
+    if (begin == end) return;
+    Attention<T>(args, cache, task / parts.parts, begin, end - begin, scratch + worker * floats).compute();
   });
 }

@@ -2,7 +2,7 @@
 
 inline void rotate_head(const RopeArgs& args, int64_t row, const float* x, const float* norm, float* out) {
   const int64_t half = args.head_dim / 2;
-  const float *cos = args.cos + row * half, *sin = args.sin + row * half;
+  const float *cos = args.cos + args.rows.positions[row] * half, *sin = args.sin + args.rows.positions[row] * half;
   if (norm && args.norm_first) {
     rms_norm(x, norm, args.head_dim, args.eps, out);
   } else {
@@ -27,7 +27,7 @@ void rotate_and_store(Pool& pool, const RopeArgs& args, const Cache<T>& cache) {
       rotate_head(args, row, q + head * size, args.q_norm, args.q + (row * args.heads + head) * size);
     }
 
-    const int page = args.rows.table(row)[args.rows.positions[row] / kSide], slot = args.rows.positions[row] % kSide;
+    const int page = args.rows.page(row), offset = args.rows.positions[row] % kSide;
     float *key = scratch + worker * 2 * padded, *value = key + padded;
     std::memset(key, 0, 2 * padded * sizeof(float));
     for (int64_t head = 0; head < cache.kv_heads; ++head) {
@@ -38,8 +38,8 @@ void rotate_and_store(Pool& pool, const RopeArgs& args, const Cache<T>& cache) {
         T narrow_key[kSide], narrow_value[kSide];
         for (int i = 0; i < kSide; ++i) narrow_key[i] = narrow<T>(key[chunk * kSide + i]);
         for (int i = 0; i < kSide; ++i) narrow_value[i] = narrow<T>(value[chunk * kSide + i]);
-        for (int i = 0; i < kSide; ++i) keys[block_index<T>(i, slot)] = narrow_key[i];
-        for (int i = 0; i < kSide; ++i) values[block_index<T>(slot, i)] = narrow_value[i];
+        for (int i = 0; i < kSide; ++i) keys[block_index<T>(i, offset)] = narrow_key[i];
+        for (int i = 0; i < kSide; ++i) values[block_index<T>(offset, i)] = narrow_value[i];
       }
     }
   });

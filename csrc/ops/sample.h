@@ -4,8 +4,8 @@
 constexpr int kSpan = 256;  // Tokens whose weights are summed in float32. Spans are summed in float64.
 
 // The first word of Philox4x32-10 at counter (position, round, 0, 0), as a number strictly between 0 and 1.
-inline double uniform(uint64_t stream, uint32_t position, uint32_t round) {
-  uint32_t a = position, b = round, c = 0, d = 0, low = stream, high = stream >> 32;
+inline double uniform(uint64_t key, uint32_t position, uint32_t round) {
+  uint32_t a = position, b = round, c = 0, d = 0, low = key, high = key >> 32;
   for (int i = 0; i < 10; ++i, low += 0x9E3779B9, high += 0xBB67AE85) {
     const uint64_t first = uint64_t{0xD2511F53} * a, second = uint64_t{0xCD9E8D57} * c;
     a = (second >> 32) ^ b ^ low;
@@ -83,12 +83,12 @@ struct Sampler {
     return std::log(total);
   }
 
-  // Returns the new peak.
-  float penalise(const float* logits, const int32_t* begin, const int32_t* end, float penalty) {
-    constexpr float kMost = std::numeric_limits<float>::max();
-    for (const int32_t* token = begin; token < end; ++token) {
-      values[*token] =
-          std::clamp(logits[*token] > 0 ? logits[*token] / penalty : logits[*token] * penalty, -kMost, kMost);
+  // Applies the repetition penalty to every earlier token of the trace, and returns the new peak.
+  float penalise(const SampleArgs& args, const Draw& draw, const float* logits, float penalty) {
+    constexpr float kMax = std::numeric_limits<float>::max();
+    for (int64_t position = 0; position < draw.position; ++position) {
+      const int32_t token = args.token_at(draw, position);
+      values[token] = std::clamp(logits[token] > 0 ? logits[token] / penalty : logits[token] * penalty, -kMax, kMax);
     }
     Vec largest = splat(-kInfinity);
     for (int64_t i = 0; i < spans * kSpan; i += kLanes) largest = larger(largest, load(values + i));
@@ -127,14 +127,14 @@ struct Sampler {
     return total;
   }
 
-  int64_t choose(float peak, const DrawIntegers& integers, const DrawReals& reals) {
+  int64_t choose(float peak, int32_t position, const SlotIntegers& integers, const SlotReals& reals) {
     if (reals.temperature == 0) return std::find(values, values + vocab, peak) - values;
     const bool top_k = integers.top_k > 0 && integers.top_k < vocab;
     const double total = weigh(peak, reals.temperature, top_k ? kth_largest(integers.top_k) : -kInfinity);
     float floor = std::nextafter(reals.min_p, 0.0f);  // The peak's weight is 1.
     if (floor > 0) keep_above(floor);
     for (uint32_t round = 0;; ++round) {
-      double fraction = uniform(integers.stream, integers.position, round);
+      double fraction = uniform(integers.rng_key, position, round);
       const int64_t first = locate(masses, spans, 0, fraction) * kSpan;
       const int64_t token = first + locate(values + first, kSpan, floor, fraction);
       floor = values[token];
@@ -145,20 +145,21 @@ struct Sampler {
 
 inline void sample(Pool& pool, const SampleArgs& args) {
   float* const scratch = pool.scratch(pool.size() * Sampler::floats(args.vocab));
-  pool.run(args.count, [&](int64_t draw, int worker) {
-    const DrawIntegers& integers = args.integers[draw];
-    const DrawReals& reals = args.reals[draw];
-    const float* logits = args.logits + integers.row * args.vocab;
-    Drawn& out = args.out[draw] = {-1, 0, 0};
+  pool.run(args.count, [&](int64_t index, int worker) {
+    const Draw& draw = args.draws[index];
+    const SlotReals& reals = args.reals[draw.slot];
+    const float* logits = args.logits + draw.output * args.vocab;
+    Sampled& out = args.out[index] = {-1, 0, 0};
 
     Sampler sampler(args.vocab, scratch + worker * Sampler::floats(args.vocab));
     const float peak = sampler.read(logits);
     if (peak != peak) return;
     const float log_total = args.measure ? sampler.measure(peak, out.entropy) : 0;
-    const float penalised_peak = reals.penalty == 1 ? peak
-                                                    : sampler.penalise(logits, args.seen + integers.seen_begin,
-                                                                       args.seen + integers.seen_end, reals.penalty);
-    const int64_t token = integers.forced >= 0 ? integers.forced : sampler.choose(penalised_peak, integers, reals);
+    int64_t token = draw.forced;
+    if (token < 0) {
+      const float penalised_peak = reals.penalty == 1 ? peak : sampler.penalise(args, draw, logits, reals.penalty);
+      token = sampler.choose(penalised_peak, draw.position, args.integers[draw.slot], reals);
+    }
     out.token = token;
     if (args.measure) out.logprob = logits[token] - peak - log_total;
   });

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from tests.tiny import FAMILIES
+from tests.tiny import FAMILIES, make_checkpoint
 from thermo_engine import Engine, InputError
-from thermo_engine.kernels.recording import Recording
+from thermo_engine.kernels.cpu import CpuBackend
+from thermo_engine.kernels.interface import Backend
 
 PROMPT = list(range(5, 90))
 OPTIONS = {"max_tokens": 60, "seed": 7, "logprobs": True, "entropy": True}
@@ -24,7 +25,7 @@ def cold(tiny):
     yield open_engine
     for engine in engines:
         engine.close()
-        assert engine._pool.in_use == 0
+        assert engine._client.core.scheduler.pool.in_use == 0
 
 
 @pytest.fixture(scope="module", params=["decode", "prompt", 9])
@@ -49,7 +50,7 @@ def test_under_preemption(cold, sweep):
     options, traces = sweep
     engine = cold(kv_cache=30 * PAGE_BYTES)
     assert engine.generate(PROMPT, n=10, **options).traces == traces
-    assert engine._loop.scheduler.preemptions >= 3
+    assert engine._client.core.scheduler.preemptions >= 3
 
 
 def test_when_steps_overlap_as_they_do_on_a_gpu(cold, sweep, monkeypatch):
@@ -131,20 +132,44 @@ def test_a_drawn_seed_is_reported_and_repeats_the_run(engine):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_replayed_steps_have_the_bits_of_steps_run_through_the_decoder(tiny, family):
+def test_replayed_steps_have_the_bits_of_steps_run_through_the_decoder(tiny, family, monkeypatch):
     options = {"tau": [0.7, 1, 1.3], "n": 3, "max_tokens": 20, "seed": 0, "logprobs": True, "vote": "none"}
+    passes, embed = [], CpuBackend.embed
+    monkeypatch.setattr(CpuBackend, "embed", lambda *arguments: passes.append(1) or embed(*arguments))
     with Engine(tiny(family), backend="cpu") as engine:
-        runner, forward = engine._loop.runner, engine._loop.runner.decoder.forward
-
-        def only_to_record(*arguments):
-            assert isinstance(runner.backend.native, Recording)
-            return forward(*arguments)
-
-        runner.decoder.forward = only_to_record
         replayed = engine.generate([5, 6, 7], **options).traces
-        assert len(runner.graphs.replays) == 1
-        runner.decoder.forward = forward
-        runner.backend.captures_any_size = False
-        runner.graphs.replays.clear()
+    assert len(passes) == 1
+    monkeypatch.setattr(CpuBackend, "compile", Backend.compile)
+    with Engine(tiny(family), backend="cpu") as engine:
         assert engine.generate([5, 6, 7], **options).traces == replayed
-        assert not runner.graphs.replays
+    assert len(passes) > 10
+
+
+def test_more_draws_than_the_logits_buffer_holds(engine, monkeypatch):
+    options = OPTIONS | {"n": 3, "max_tokens": 6, "top_logprobs": 2, "repetition_penalty": 1.2}
+    expected = engine.generate(PROMPT, **options).traces, engine.logits(PROMPT)
+    monkeypatch.setattr("thermo_engine.engine.runner.DRAWS_AT_ONCE", 7)
+    assert engine.generate(PROMPT, **options).traces == expected[0]
+    assert torch.equal(engine.logits(PROMPT), expected[1])
+
+
+def test_a_trace_of_32768_tokens_is_the_same_when_it_is_preempted_far_along(tmp_path, monkeypatch):
+    monkeypatch.setattr("thermo_engine.kernels.cpu._CORE_BANDWIDTH", 1e6)
+    shape = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
+    folder = make_checkpoint(tmp_path, "qwen3", dtype=torch.bfloat16, max_position_embeddings=40960, **shape)
+    options = {"tau": 1.1, "seed": 0, "vote": "none", "ignore_eos": True, "logprobs": True}
+    with Engine(folder, device="cpu", threads=1, kv_cache=2060 * 16 * 128) as engine:
+        older = engine.stream([6] * 28000, **options, max_tokens=4000)
+        next(older)
+        (trace,) = engine.generate([5], **options, max_tokens=32768).traces
+        assert engine._client.core.scheduler.preemptions > 0
+        in_one_pass = engine._client.scorer.logprobs([5, *trace.token_ids], tau=1.1)
+    assert len(trace.token_ids) == 32768
+    assert trace.logprobs == [logprob for logprob, _ in in_one_pass]
+
+
+def test_hundreds_of_preemptions_change_no_token(engine, cold, monkeypatch):
+    monkeypatch.setattr("thermo_engine.kernels.cpu._CORE_BANDWIDTH", 1e8)  # Recomputing is then as cheap as on a GPU.
+    options, small = {"n": 20, "max_tokens": 100, "seed": 1, "logprobs": True}, cold(kv_cache=40 * PAGE_BYTES)
+    assert small.generate(PROMPT, **options).traces == engine.generate(PROMPT, **options).traces
+    assert small._client.core.scheduler.preemptions >= 200

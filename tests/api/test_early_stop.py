@@ -7,7 +7,7 @@ from tests.scripted import script_replies
 
 def generate(engine, **options):
     result = engine.generate("Hi", **options)
-    assert engine._pool.in_use == 0
+    assert engine._client.core.scheduler.pool.in_use == 0
     return result
 
 

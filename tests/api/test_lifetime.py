@@ -21,7 +21,7 @@ ENDLESS = {"n": 20, "max_tokens": 4000, "ignore_eos": True}
 
 def assert_sound(engine, expected):
     assert engine.generate("Hi", **SHORT).traces == expected
-    assert engine._pool.in_use == 0
+    assert engine._client.core.scheduler.pool.in_use == 0
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,7 @@ def test_a_failed_step_raises_in_the_caller_and_spoils_nothing(engine, expected,
         raise MemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(engine._loop.runner.backend, "attend", fail)
+        patch.setattr(engine._client.runner.backend, "sample", fail)
         with pytest.raises(MemoryError):
             engine.generate("a prompt that is longer than one page of the cache")
     assert_sound(engine, expected)

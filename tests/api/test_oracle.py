@@ -6,7 +6,6 @@ import torch
 from tests import oracle
 from tests.tiny import FAMILIES, load_reference, make_checkpoint
 from thermo_engine import Engine
-from thermo_engine.api.host import Host
 
 TOKENS = torch.randint(4, 370, (150,), generator=torch.Generator().manual_seed(0)).tolist()
 PROMPT = TOKENS[:37]
@@ -16,7 +15,7 @@ GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
 @pytest.fixture(scope="module", params=[(f, b) for f in FAMILIES for b in ("cpu", "reference")], ids="-".join)
 def pair(request, tiny):
     family, backend = request.param
-    with Host(tiny(family), device="cpu", backend=backend, dtype="float32") as engine:
+    with Engine(tiny(family), device="cpu", backend=backend, dtype="float32") as engine:
         yield engine, load_reference(tiny(family))
 
 
@@ -68,7 +67,7 @@ def test_top_logprobs_and_scores_match(pair):
     tokens = PROMPT + trace.token_ids
     logprobs = oracle.logits(model, tokens)[:-1].log_softmax(-1)
     expected = torch.stack(logprobs.topk(3)[::-1], -1)
-    own, tops = zip(*engine.score(tokens, top=3), strict=True)
+    own, tops = zip(*engine._client.scorer.logprobs(tokens, top=3), strict=True)
     assert distance(torch.tensor(trace.top_logprobs), expected[36:]) < 1e-3
     assert distance(torch.tensor(tops), expected) < 1e-3
     assert distance(torch.tensor(own), logprobs[range(48), tokens[1:]]) < 1e-3

@@ -25,7 +25,7 @@ from thermo_engine import Engine, Result
 from thermo_engine.api.job import Job, make_jobs
 from thermo_engine.api.options import Options
 from thermo_engine.api.stream import Stream
-from thermo_engine.engine.loop import Inbox, Loop
+from thermo_engine.engine.core import EngineCore, Inbox
 
 PAGE_BYTES = 16 * 3 * 2 * 2 * 64 * 2
 PAGES = 14
@@ -58,21 +58,18 @@ OPTIONS = st.fixed_dictionaries(
 
 
 class Rig:
-    """Two engines whose loops take a turn only while a caller waits, so that a seed decides every interleaving."""
+    """Two engines whose cores take a turn only while a caller waits, so that a seed decides every interleaving."""
 
     def __init__(self, folder):
         self.busy = Engine(folder, device="cpu", threads=1, kv_cache=PAGES * PAGE_BYTES)
         self.solo = Engine(folder, device="cpu", threads=1, kv_cache=PAGES * PAGE_BYTES)
-        self.solo._pool.remember = lambda *_: None
+        self.core, self.solo_core = self.busy._client.core, self.solo._client.core
+        self.solo_core.scheduler.pool.remember = lambda *_: None
         self.seen = Counter()
 
     def turn(self):
-        for loop in (self.busy._loop, self.solo._loop):
-            while not loop._commands.empty():
-                loop._commands.get()()
-            if loop._listeners:
-                loop._stepper.step()
-            loop._send()
+        self.core.run_once()
+        self.solo_core.run_once()
         self.check_pages()
 
     def wait(self, inbox):
@@ -83,23 +80,24 @@ class Rig:
         raise AssertionError("a caller would wait for ever")
 
     def check_pages(self):
-        scheduler, pool = self.busy._loop.scheduler, self.busy._pool
-        held = Counter(page for sequence in scheduler.running for page in sequence.pages)
+        batch, pool = self.core.scheduler.batch, self.core.scheduler.pool
+        held = Counter(page for slot in batch.sequences for page in batch.pages.of(slot))
         assert held == Counter({page: pool.holders(page) for page in range(pool.touched)})
         assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool.touched))
         assert pool.touched <= PAGES
-        assert not any(sequence.pages for sequence in scheduler.waiting)
 
     def alone(self, job, index):
         variant, sample = [(variant, sample) for variant in job.variants for sample in variant.samples][index]
         variants = [replace(variant, samples=range(sample, sample + 1))]
-        *_, result = self.solo._run([replace(job, variants=variants, options=replace(job.options, early_stop="off"))])
+        *_, result = self.solo._client.run(
+            [replace(job, variants=variants, options=replace(job.options, early_stop="off"))]
+        )
         return result.traces[0]
 
 
 @contextmanager
 def open_rig(folder):
-    with patch.object(Loop, "_serve", lambda _: None), patch.object(Inbox, "get", lambda inbox: rig.wait(inbox)):
+    with patch.object(EngineCore, "start", lambda _: None), patch.object(Inbox, "get", lambda inbox: rig.wait(inbox)):
         rig = Rig(folder)
         with rig.busy, rig.solo:
             yield rig
@@ -121,8 +119,8 @@ class Traffic(RuleBasedStateMachine):
     @rule(prompts=st.lists(PROMPTS, min_size=1, max_size=2), options=OPTIONS)
     def submit(self, prompts, options):
         by_id = {str(id): prompt for id, prompt in enumerate(prompts)}
-        jobs = make_jobs(self.rig.busy._checkpoint, by_id, Options(**options))
-        stream = self.rig.busy._run(jobs)
+        jobs = make_jobs(self.rig.busy._client.checkpoint, by_id, Options(**options))
+        stream = self.rig.busy._client.run(jobs)
         self.calls.append(Call(jobs, stream, [next(stream)]))
 
     @precondition(lambda self: self.calls)
@@ -148,8 +146,7 @@ class Traffic(RuleBasedStateMachine):
 
     @rule(overlap=st.booleans(), step_tokens=st.sampled_from([7, 32, 512]))
     def change_pace(self, overlap, step_tokens):
-        loop = self.rig.busy._loop
-        loop._stepper._overlap, loop.scheduler._step_tokens = overlap, step_tokens
+        self.rig.core.overlap, self.rig.core.scheduler.step_tokens = overlap, step_tokens
 
     @invariant()
     def pages_add_up(self):
@@ -160,7 +157,7 @@ class Traffic(RuleBasedStateMachine):
             call.events += call.stream
             assert sum(isinstance(event, Result) for event in call.events) == len(call.jobs) or call.cancelled
         self.rig.turn()
-        assert (self.rig.busy._pool.in_use, self.rig.busy._loop._listeners) == (0, {})
+        assert self.rig.core.load()[:3] == (0, 0, 0)
         for call in self.calls + self.dropped:
             self.compare(call)
 
@@ -183,7 +180,7 @@ class Traffic(RuleBasedStateMachine):
                 assert call.cancelled or job.options.early_stop != "off"
                 assert tokens == expected.token_ids[: len(tokens)]
                 seen["cancelled traces"] += 1
-        seen["preemptions"] = self.rig.busy._loop.scheduler.preemptions
+        seen["preemptions"] = self.rig.busy._client.core.scheduler.preemptions
 
 
 def drive(rig, number, examples):

@@ -69,7 +69,9 @@ def test_text_messages_and_ids_are_three_ways_to_give_a_prompt(engine):
 
 def test_think_raw_and_prefix_shape_the_prompt(engine):
     def prompt(**options):
-        return engine._checkpoint.tokenizer.decode(engine.generate("Hi", max_tokens=1, **options).prompt_token_ids)
+        return engine._client.checkpoint.tokenizer.decode(
+            engine.generate("Hi", max_tokens=1, **options).prompt_token_ids
+        )
 
     assert prompt() == "user\nHiassistant\n"
     assert prompt(think=False, prefix="So") == "user\nHiassistant\n<think>\n\n</think>\n\nSo"
@@ -102,7 +104,7 @@ def test_a_box_in_thinking_that_the_template_opened_is_no_answer(r1, monkeypatch
 @pytest.mark.parametrize("budget", [0, 6])
 def test_the_thinking_budget_closes_open_thinking(r1, engine, budget):
     options = {"tau": 1, "max_tokens": 20, "ignore_eos": True, "seed": 1}
-    closing = r1._checkpoint.tokenizer.encode("\n</think>\n\n")
+    closing = r1._client.checkpoint.tokenizer.encode("\n</think>\n\n")
     free, cut = (r1.generate("Hi", thinking_budget=b, **options).traces[0].token_ids for b in (None, budget))
     assert cut[: budget + len(closing)] == free[:budget] + closing != free[: budget + len(closing)]
     options["think"] = False

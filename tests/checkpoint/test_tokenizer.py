@@ -22,7 +22,9 @@ TEXTS = st.lists(st.sampled_from(["the", " answer", " ", "  ", "\n", "温度", "
 
 def streamed(tokenizer, prompt, reply):
     stream = tokenizer.stream(prompt)
-    return "".join(map(stream.push, reply)) + stream.flush()
+    text = "".join(map(stream.push, reply))
+    assert tokenizer.stream(prompt).extend(reply) == text
+    return text
 
 
 @pytest.fixture(scope="module")

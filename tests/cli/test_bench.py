@@ -10,9 +10,10 @@ from typer.testing import CliRunner
 
 from tests.tiny import load_reference
 from thermo_engine import InputError
-from thermo_engine.api.host import Host
-from thermo_engine.benchmark.lap import run_lap
+from thermo_engine.api.config import EngineConfig
+from thermo_engine.api.engine import EngineClient
 from thermo_engine.benchmark.operations import by_kind
+from thermo_engine.benchmark.timed_run import time_run
 from thermo_engine.cli import app
 
 SMALL = ["--prompt-tokens=20", "--max-tokens=4", "--tau=0.9,1.1", "-n2", "--repeats=2", "--kv-cache=8MiB"]
@@ -38,12 +39,12 @@ def test_the_work_counted_is_what_torch_counts_for_transformers(tiny):
             model(torch.zeros(3, 1, dtype=torch.long), past_key_values=past)
     counts = counter.get_flop_counts()
     angles = sum(sum(ops.values()) for name, ops in counts.items() if name.endswith("rotary_emb"))
-    with Host(tiny("qwen3"), device="cpu", kv_cache="8MiB") as engine:
-        lap = run_lap(engine, list(range(20)), tau=[0.9, 1, 1.1], max_tokens=5)
-    assert (lap.steps, lap.tokens, lap.generated_tokens) == (4, 12, 15)
-    assert lap.matmul_flops == counts["Global"][torch.ops.aten.mm]
-    assert lap.attention_flops == counts["Global"][torch.ops.aten.bmm] - angles
-    assert 0 < sum(lap.kernel_seconds.values()) < lap.decode_seconds < lap.seconds
+    with EngineClient(tiny("qwen3"), EngineConfig(device="cpu", kv_cache="8MiB")) as engine:
+        run = time_run(engine, list(range(20)), tau=[0.9, 1, 1.1], max_tokens=5)
+    assert (run.steps, run.tokens, run.generated_tokens) == (4, 12, 15)
+    assert run.matmul_flops == counts["Global"][torch.ops.aten.mm]
+    assert run.attention_flops == counts["Global"][torch.ops.aten.bmm] - angles
+    assert 0 < sum(run.kernel_seconds.values()) < run.decode_seconds < run.seconds
 
 
 def test_the_operations_add_up_to_the_step(tiny):

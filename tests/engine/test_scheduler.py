@@ -1,3 +1,5 @@
+import cProfile
+import pstats
 from collections import Counter
 
 import pytest
@@ -5,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.engine.simulation import Simulation, alone
+from tests.engine.simulation import CPU, GPU, Simulation
 
 SWEEP = [0.9 + 0.02 * i for i in range(11)]
 
@@ -19,10 +21,10 @@ class Traffic(RuleBasedStateMachine):
         most=st.integers(1, 12),
         idle=st.integers(0, 30),
         overlap=st.booleans(),
+        costs=st.sampled_from([CPU, GPU]),
     )
-    def start(self, pages, budget, most, idle, overlap):
-        self.most = most
-        self.engine = Simulation(pages, step_tokens=budget, most_traces=most, most_idle=idle, overlap=overlap)
+    def start(self, pages, budget, most, idle, overlap, costs):
+        self.engine = Simulation(pages, 4, budget, most, idle, overlap, costs)
 
     @rule(
         shared=st.integers(0, 13),
@@ -32,9 +34,11 @@ class Traffic(RuleBasedStateMachine):
         max_tokens=st.integers(1, 19),
         start=st.none() | st.integers(0, 24),
         caller=st.integers(0, 2),
+        forced=st.just([]) | st.lists(st.integers(0, 11), max_size=9),
+        budget=st.none() | st.integers(0, 6),
     )
-    def submit(self, shared, own, taus, n, max_tokens, start, caller):
-        self.engine.submit([7] * shared + own, taus, n, max_tokens, start, caller=caller)
+    def submit(self, shared, own, taus, n, max_tokens, start, **more):
+        self.engine.submit([7] * shared + own, taus, n, max_tokens, start, **more)
 
     @precondition(lambda self: self.engine.busy)
     @rule(steps=st.integers(1, 12))
@@ -46,17 +50,16 @@ class Traffic(RuleBasedStateMachine):
     @precondition(lambda self: self.engine.busy)
     @rule(data=st.data())
     def cancel(self, data):
-        data.draw(st.sampled_from([t for t in self.engine.traces if not t.finish_reason])).finish_reason = "cancelled"
-        self.engine.scheduler.drop_finished()
+        self.engine.core.cancel([data.draw(st.sampled_from([t for t in self.engine.traces if not t.finish_reason]))])
+        self.engine.step()
 
     @invariant()
     def pages_are_accounted_for(self):
-        pool, scheduler = self.engine.pool, self.engine.scheduler
-        held = Counter(page for sequence in scheduler.running for page in sequence.pages)
+        pool, batch = self.engine.pool, self.engine.scheduler.batch
+        held = Counter(page for slot in range(batch.size) for page in batch.pages.of(slot))
         assert all(pool.holders(page) == held[page] for page in range(pool.touched))
         assert pool.in_use == len(held)
-        assert not any(sequence.pages for sequence in scheduler.waiting)
-        assert sum(len(sequence.traces) for sequence in scheduler.running) <= self.most
+        assert set(batch.pages.counts.nonzero()[0]) <= set(batch.layout.leaders)
 
     def teardown(self):
         if not hasattr(self, "engine"):
@@ -65,7 +68,7 @@ class Traffic(RuleBasedStateMachine):
         assert self.engine.pool.in_use == 0
         for trace in self.engine.traces:
             assert trace.finish_reason
-            assert trace.tokens == alone(trace)[: len(trace.tokens) if trace.finish_reason == "cancelled" else None]
+            assert self.engine.is_right(trace)
 
 
 TestTraffic = Traffic.TestCase
@@ -98,7 +101,7 @@ def test_traces_share_a_row_until_their_tokens_differ():
     engine = Simulation(1000)
     engine.submit([1, 2, 3], [1.1], 20, max_tokens=6, stop_ids=())
     engine.finish()
-    assert engine.rows == 3 + len({tuple(trace.tokens[:length]) for trace in engine.traces for length in range(1, 6)})
+    assert engine.rows == 3 + len({tuple(trace.reply[:length]) for trace in engine.traces for length in range(1, 6)})
 
 
 def test_traces_of_known_length_are_admitted_so_that_none_is_preempted():
@@ -116,10 +119,10 @@ def test_traces_that_outgrow_the_estimate_are_preempted_and_resume(overlap):
     engine.finish()
     assert engine.scheduler.preemptions > 0
     assert (engine.launched_ahead > 100) == overlap
-    assert all(trace.tokens == alone(trace) for trace in engine.traces)
+    assert all(map(engine.is_right, engine.traces))
 
 
-@pytest.mark.parametrize("limit", [{"pages": 10_000, "most_traces": 20}, {"pages": 300}], ids=["places", "pages"])
+@pytest.mark.parametrize("limit", [{"pages": 10_000, "max_traces": 20}, {"pages": 300}], ids=["places", "pages"])
 def test_a_large_sweep_does_not_starve_a_small_request(limit):
     engine = Simulation(**limit)
     engine.submit(range(1, 10), SWEEP, 10, max_tokens=60, stop_ids=(), caller="large")
@@ -132,7 +135,7 @@ def test_a_large_sweep_does_not_starve_a_small_request(limit):
 
 
 def test_memory_follows_the_pages_in_use_over_many_prompts():
-    engine = Simulation(10_000, most_idle=8)
+    engine = Simulation(10_000, max_idle=8)
     for first in range(50):
         engine.submit([first, *range(30)], [1.0], 2, max_tokens=4)
         engine.finish()
@@ -149,26 +152,73 @@ def test_a_trace_may_be_displaced_and_readmitted_while_its_token_is_in_flight(ma
     engine.submit([3], [1], 1, max_tokens, stop_ids=(), caller="newcomer")
     engine.finish()
     assert engine.scheduler.preemptions > 0
-    assert all(trace.tokens == alone(trace) for trace in engine.traces)
+    assert all(map(engine.is_right, engine.traces))
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_step_does_not_walk_the_queue(overlap, monkeypatch):
-    engine = Simulation(1000, most_traces=4, overlap=overlap)
-    for first in range(30):
-        engine.submit([first], [1.0], 1, max_tokens=3)
-    monkeypatch.setattr(engine.scheduler.waiting, "keep", lambda _: pytest.fail("a long queue would slow every step"))
+def test_the_work_for_each_trace_does_not_grow_with_the_queue(overlap):
+    def calls_per_trace(n):
+        engine, profile = Simulation(1000, max_traces=8, overlap=overlap), cProfile.Profile()
+        engine.submit([1, 2], SWEEP, n, max_tokens=3)
+        while not engine.traces[-1].finish_reason:
+            profile.runcall(engine.core.run_once)
+        return pstats.Stats(profile).total_calls / n
+
+    assert calls_per_trace(64) < 1.1 * calls_per_trace(4)
+
+
+def test_a_steady_step_runs_no_python_for_each_trace():
+    def calls_per_step(traces):
+        engine, profile = Simulation(2 * traces, page_size=64, max_traces=traces, overlap=True), cProfile.Profile()
+        engine.core.launch = lambda step: lambda: (1 + step.slots[:, None]).astype("float32")
+        engine.submit([1, 2], [1.0], traces, max_tokens=40, budget=30)
+        for _ in range(5):
+            engine.step()
+        profile.runcall(engine.core.run_once)
+        return pstats.Stats(profile).total_calls
+
+    assert calls_per_step(1024) == calls_per_step(4)
+
+
+def test_a_cold_sweep_that_fits_runs_in_one_wave():
+    engine = Simulation(200)
+    engine.submit([1, 2, 3], SWEEP, 1, max_tokens=700)
     engine.finish()
-    assert all(trace.tokens == alone(trace) for trace in engine.traces)
+    assert engine.steps == 1 + max(len(trace.reply) for trace in engine.traces)
 
 
-def test_a_trace_displaced_while_its_last_token_is_in_flight_leaves_the_queue():
-    engine = Simulation(100, most_traces=3, overlap=True)
+def test_the_cache_is_kept_full_only_where_recomputing_is_cheap():
+    gpu, cpu = engines = [Simulation(100, step_tokens=512, costs=costs) for costs in (GPU, CPU)]
+    for engine in engines:
+        engine.submit([1, 2, 3], SWEEP, 4, max_tokens=60, stop_ids=())
+        engine.finish()
+    assert gpu.steps < 0.8 * cpu.steps
+    assert gpu.scheduler.preemptions > cpu.scheduler.preemptions == 0
+
+
+def test_budgets_and_forks_do_not_stop_the_overlap():
+    engine = Simulation(1000, overlap=True)
+    engine.submit([1, 2], [1.0], 1, max_tokens=40, stop_ids=())
+    engine.submit([3, 4], [0.9, 1.1], 8, max_tokens=30, start=6, stop_ids=(), budget=9)
+    engine.finish()
+    assert engine.launched_ahead == engine.steps - 1
+    assert all(map(engine.is_right, engine.traces))
+
+
+def test_forced_tokens_are_computed_together():
+    engine = Simulation(100, step_tokens=64)
+    engine.submit([1, 2], [1.0], 2, max_tokens=40, stop_ids=(), forced=[5] * 40)
+    for _ in range(2):
+        engine.step()
+    assert engine.traces[1].reply.tolist() == [5] * 40
+
+
+def test_a_trace_displaced_while_its_last_token_is_pending_draws_it_again():
+    engine = Simulation(100, max_traces=3, overlap=True)
     engine.submit([1], SWEEP[:3], 1, 4, stop_ids=(), caller="first")
     for _ in range(4):
         engine.step()
     engine.submit([3], [1], 1, 8, stop_ids=(), caller="newcomer")
-    engine.step()
+    engine.finish()
     assert engine.scheduler.preemptions == 1
-    assert all(trace.finish_reason for trace in engine.traces[:3])
-    assert not list(engine.scheduler.waiting)
+    assert all(map(engine.is_right, engine.traces))

@@ -10,4 +10,4 @@ collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]
 def few_programs(monkeypatch):
     """The interpreter is slow even at programs that do nothing. With so few, each also has to take several tiles."""
     if not torch.cuda.is_available():
-        monkeypatch.setattr("thermo_engine.kernels.gpu.attention.MOST_PROGRAMS", (4, 2))
+        monkeypatch.setattr("thermo_engine.kernels.gpu.attention.MAX_PROGRAMS", (4, 2))

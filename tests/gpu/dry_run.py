@@ -5,20 +5,29 @@ Reading a value there is an error, so a run that ends has never waited for the d
 
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import torch
 
 from thermo_engine.checkpoint import open_checkpoint
 from thermo_engine.checkpoint.weights import Weights, tensor_shapes
+from thermo_engine.engine.core import EngineCore, Inbox
 from thermo_engine.engine.decoder import Decoder
-from thermo_engine.engine.request import Drawn, LiveTrace, Request, Sampling
 from thermo_engine.engine.runner import Runner
 from thermo_engine.engine.scheduler import Scheduler
-from thermo_engine.engine.stepper import Stepper
-from thermo_engine.engine.tau import TauMap
+from thermo_engine.engine.sequence import Request, SamplingParams, Sequence, TauMap
+from thermo_engine.kernels import transfer
 from thermo_engine.kernels.gpu.backend import GRAPH_SIZES, TritonBackend
 
 META = torch.device("meta")
+# The prompt's length, the number of traces and their settings: long and short, one and many, and every feature.
+SWEEPS = [
+    (2500, 110, SamplingParams(0.95)),
+    (1, 1, SamplingParams()),
+    (333, 7, SamplingParams(0.8, 20, 0.1, 1.05, measure=True, top_logprobs=3)),
+    (17001, 1024, SamplingParams(0.95)),
+]
 
 
 def dry_runner(model, dtype, capture):
@@ -32,24 +41,27 @@ def dry_runner(model, dtype, capture):
     return Runner(Decoder(config, Weights(config, tensors), backend), 20 << 30)
 
 
-def dry_sweeps(runner):
-    """Long and short prompts, one trace and many, and every sampling feature. Returns the number of steps."""
-    config, backend = runner.decoder.config, runner.backend
-    scheduler = Scheduler(runner.pool, backend.step_tokens, backend.most_traces)
+def dry_sweeps(runner, sweeps=SWEEPS):
+    """Returns the steps that drew tokens. Each of them must have asked for its results once."""
+    config, steps, inbox = runner.decoder.config, [], Inbox()
 
-    flights = []
+    def launch(step):
+        with mock.patch.object(transfer, "download") as download:
+            runner.launch(step)
+        assert download.call_count == bool(len(step.slots))
+        steps.extend([step] * download.call_count)
+        return lambda: 5 + step.slots[:, None].astype(np.float32)
 
-    def launch(plan):
-        flights.append(runner.launch(plan))
-        return SimpleNamespace(drawn=lambda: [Drawn(5 + draw) for draw in range(len(plan.draws.integers))])
-
-    stepper = Stepper(scheduler, launch, lambda *_: None, overlap=True)
-    everything = Sampling(0.8, 20, 0.1, 1.05, measure=True, top_logprobs=3)
-    for length, count, sampling in [(2500, 110, Sampling(0.95)), (1, 1, Sampling()), (333, 7, everything)]:
-        request = Request([length] * length, length - 1, 4, sampling)
+    core = EngineCore(Scheduler(runner.slots, runner.pool, runner.costs, runner.backend.step_tokens), launch, True)
+    for wanted, count, sampling in sweeps:
+        length = min(wanted, config.max_positions - 4)
+        request = Request(np.full(length, length, np.int32), length - 1, 4, sampling, caller=inbox)
         taus = [TauMap.filled(0.9 + index % 11 / 50, config.layers, config.heads) for index in range(count)]
-        traces = [LiveTrace(request, tau, 0.8) for tau in taus]
-        scheduler.add(traces)
-        while not all(trace.finish_reason for trace in traces):
-            stepper.step()
-    return len(flights)
+        core.submit([Sequence(request, tau, index, 0.8) for index, tau in enumerate(taus)])
+        core.run_once()
+        while any(core.load()[:2]):
+            core.run_once()
+    while not inbox.empty():
+        if isinstance(outputs := inbox.get(), BaseException):
+            raise outputs
+    return steps

@@ -12,11 +12,11 @@ from tests.kernels.cases import Paged
 from tests.tiny import FAMILIES, load_reference, make_checkpoint
 from thermo_engine import Engine, InputError, ThermoError
 from thermo_engine.checkpoint import open_checkpoint
+from thermo_engine.engine.selfcheck import require_sound_kernels
 from thermo_engine.kernels.choice import choose_backend
 from thermo_engine.kernels.gpu import cuda
 from thermo_engine.kernels.gpu.backend import TritonBackend
 from thermo_engine.kernels.reference import ReferenceBackend
-from thermo_engine.kernels.selfcheck import require_sound_kernels
 
 GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a CUDA device")
@@ -97,7 +97,7 @@ def test_auto_takes_the_gpu_or_says_why_not(monkeypatch, capability, works):
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
     if works:
         backend = choose_backend("auto", "auto").make(torch.bfloat16)
-        assert (type(backend), backend.device, len(backend.graph_sizes)) == (TritonBackend, torch.device("cuda:0"), 8)
+        assert (type(backend), backend.device, len(backend.graph_sizes)) == (TritonBackend, torch.device("cuda:0"), 12)
     else:
         with pytest.raises(InputError, match=r"Ampere.*--device cpu"):
             choose_backend("auto", "auto")
@@ -115,14 +115,14 @@ def test_bfloat16_logits_are_near_the_oracles(tiny):
 
 
 @needs_gpu
-def test_a_real_shape_decodes_alike_with_and_without_graphs_and_gives_its_memory_back():
+def test_a_real_shape_decodes_alike_with_and_without_graphs_and_gives_its_memory_back(monkeypatch):
     options = {"n": 10, "max_tokens": 48, "ignore_eos": True, "seed": 0, "logprobs": True, "vote": "none"}
     free = torch.cuda.mem_get_info()[0]
     with Engine("qwen3-0.6b", random_weights=True) as engine:
-        assert engine._capacity.pages * engine._capacity.page_bytes > free / 2
+        assert engine._client.capacity.pages * engine._client.capacity.page_bytes > free / 2
         engine.generate(PROMPT * 55, **options)  # So that both runs find the prompt cached.
         replayed = engine.generate(PROMPT * 55, **options).traces
-        engine._loop.runner.graphs.replays.clear()
+        monkeypatch.setattr(engine._client.runner.backend, "graph_sizes", ())
         assert engine.generate(PROMPT * 55, **options).traces == replayed
     assert torch.cuda.mem_get_info()[0] > free - 2**30
 

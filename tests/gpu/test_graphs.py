@@ -1,5 +1,7 @@
 """The graph logic. With a GPU the graphs are real; without one they are recorded and replayed on the CPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,11 +13,12 @@ from tests.gpu import recording
 from tests.gpu.dry_run import dry_runner, dry_sweeps
 from thermo_engine import Engine, ThermoError
 from thermo_engine.checkpoint import open_checkpoint
-from thermo_engine.engine.graphs import Graphs
+from thermo_engine.engine.selfcheck import WHOLE_STEP, check_kernels
+from thermo_engine.engine.sequence import SamplingParams
 from thermo_engine.kernels.gpu import backend as gpu
 from thermo_engine.kernels.gpu.backend import TritonBackend
-from thermo_engine.kernels.selfcheck import check_kernels
-from thermo_engine.kernels.transfer import Parcel
+from thermo_engine.kernels.state import DeviceState
+from thermo_engine.kernels.transfer import StagingBuffer
 
 GPU = torch.cuda.is_available()
 OPTIONS = {"max_tokens": 5, "ignore_eos": True, "seed": 0, "logprobs": True, "vote": "none"}
@@ -36,12 +39,11 @@ def sweeps(engine):
 
 def test_graphs_give_what_eager_decoding_gives_and_are_captured_once(tiny, monkeypatch):
     with Engine(tiny("llama"), backend="triton", kv_cache="8MiB") as engine:
-        replays, prepare = [], Graphs.prepare
         monkeypatch.setattr(TritonBackend, "capture", None)
-        monkeypatch.setattr(Graphs, "prepare", lambda *args: replays.append(prepare(*args)) or replays[-1])
-        replayed = sweeps(engine)
-        assert sum(replay is not None for replay in replays) >= 12
-        monkeypatch.setattr(Graphs, "prepare", lambda *_: None)
+        with mock.patch.object(TritonBackend, "prepare", autospec=True, side_effect=TritonBackend.prepare) as eager:
+            replayed = sweeps(engine)
+        assert eager.call_count == (0 if GPU else 2)  # The two prompts that are longer than the largest graph.
+        monkeypatch.setattr(engine._client.runner.backend, "graph_sizes", ())
         for graph, eager in zip(replayed, sweeps(engine), strict=True):
             assert graph.token_ids == eager.token_ids
             assert graph.logprobs == pytest.approx(eager.logprobs, abs=1e-4)
@@ -52,33 +54,43 @@ def test_padding_writes_to_no_page(tiny, monkeypatch):
     monkeypatch.setattr(TritonBackend, "new_cache", lambda *args: new_cache(*args).fill_(torch.nan))
     with Engine(tiny("llama"), backend="triton", kv_cache="1MiB") as engine:
         engine.generate([5, 6, 7], tau=1, **OPTIONS)
-        written = ~engine._loop.runner._cache.isnan().cpu()
+        written = ~engine._client.runner._cache.isnan().cpu()
     assert written.any(dim=(0, 2, 3, 5)).nonzero().tolist() == [[0, slot] for slot in range(3 + 4)]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("stale", [None, 3, 4, 6], ids=["none", "positions", "tau", "bounds"])
-def test_the_self_check_catches_an_input_that_is_not_refilled(tiny, monkeypatch, stale):
-    refill = Parcel.refill
+@pytest.mark.parametrize("stale", [None, "tokens", "positions", "slots", "gains", "bounds", "settings", "pages"])
+def test_the_self_check_catches_an_input_that_is_not_sent(tiny, monkeypatch, stale):
+    refill, inputs = StagingBuffer.refill, ["tokens", "positions", "slots", "gains", "bounds", "tiles"]
 
     def forgetful(self, arrays):
         first = vars(self).setdefault("first", arrays)
-        refill(self, [first[index] if index == stale else values for index, values in enumerate(arrays)])
+        refill(self, [old if name == stale else new for name, old, new in zip(inputs, first, arrays, strict=False)])
 
-    monkeypatch.setattr(Parcel, "refill", forgetful)
+    new_cache = TritonBackend.new_cache
+    monkeypatch.setattr(TritonBackend, "new_cache", lambda *args: new_cache(*args).zero_())
+    if stale == "positions":  # Those of padding would make the kernels read outside their tables.
+        monkeypatch.setattr(gpu, "_PADDING_POSITION", 0)
+    if stale in inputs:
+        monkeypatch.setattr(StagingBuffer, "refill", forgetful)
+    elif stale:
+        monkeypatch.setattr(DeviceState, f"_send_{stale}", lambda _: None)
     backend = TritonBackend(torch.device("cuda" if GPU else "cpu"), torch.float32)
-    backend.graph_sizes = (24,)
-    (finding,) = check_kernels(backend, open_checkpoint(tiny("qwen2")).config, only="graph replay")
+    backend.graph_sizes = (4,)
+    (finding,) = check_kernels(backend, open_checkpoint(tiny("qwen2")).config, only=WHOLE_STEP)
     assert finding.passed == (stale is None)
-    assert "relative error" in finding.detail
+    assert finding.passed or not float(finding.detail.split()[2].rstrip(",")) < 0.1  # Far above bfloat16's bound too.
 
 
-def test_a_step_that_outgrows_the_graphs_buffers_runs_eagerly(tiny, monkeypatch):
+def test_a_step_that_outgrows_the_scratch_is_replayed_in_several_spans(tiny, monkeypatch):
     with Engine(tiny("llama"), backend="reference", kv_cache="1MiB") as engine:
-        expected = engine.generate([7] * 5, tau=[0.7, 1, 1.2], **OPTIONS)
-    monkeypatch.setattr(gpu, "MOST_PARTS", 2)
+        expected = engine.generate([7] * 4, tau=[0.7, 1, 1.2], **OPTIONS)
+    monkeypatch.setattr(gpu, "MAX_PARTS", 2)
+    monkeypatch.setattr(TritonBackend, "graph_sizes", (2, 4))
+    monkeypatch.setattr(gpu, "GRAPH_SIZES", (2, 4))
+    monkeypatch.setattr(TritonBackend, "prepare", None)
     with Engine(tiny("llama"), backend="triton", kv_cache="1MiB") as engine:
-        found = engine.generate([7] * 5, tau=[0.7, 1, 1.2], **OPTIONS)
+        found = engine.generate([7] * 4, tau=[0.7, 1, 1.2], **OPTIONS)
     assert [trace.token_ids for trace in found.traces] == [trace.token_ids for trace in expected.traces]
 
 
@@ -119,13 +131,21 @@ def capture_on_the_device(compute):
 
 
 @pytest.mark.parametrize("model", ["qwen3-1.7b", "r1-1.5b"])
-def test_a_step_never_waits_for_the_device_and_leaves_no_tensor_on_the_host(launches, monkeypatch, model):
-    runner, downloads = dry_runner(model, torch.bfloat16, capture_on_the_device), []
-    monkeypatch.setattr("thermo_engine.kernels.transfer.download", downloads.append)
+def test_a_step_never_waits_for_the_device_and_leaves_no_tensor_on_the_host(launches, model):
+    runner = dry_runner(model, torch.bfloat16, capture_on_the_device)
     with OnlyOnTheDevice(uploads=True):
-        steps = dry_sweeps(runner)
-    assert len(downloads) == steps
-    assert {"attend_tiles", "sample_rows"} <= set(launches)
+        assert len(dry_sweeps(runner)) >= 16
+    assert {"attend_tiles", "sample_rows", "penalise_rows"} <= set(launches)
+
+
+@pytest.mark.parametrize("length", [100, 8192, 40950])
+def test_1024_rows_replay_from_a_graph_at_any_length(launches, monkeypatch, length):
+    runner, eager = dry_runner("qwen3-1.7b", torch.bfloat16, capture_on_the_device), []
+    prepare = runner.backend.prepare
+    monkeypatch.setattr(runner.backend, "prepare", lambda rows, state: eager.append(rows) or prepare(rows, state))
+    steps = [step for step in dry_sweeps(runner, [(length, 1024, SamplingParams())]) if len(step.rows.tokens) > 1000]
+    assert max(len(step.outputs) for step in steps) == 1024
+    assert not any(rows is step.rows for rows in eager for step in steps)
 
 
 @pytest.mark.parametrize(

@@ -7,16 +7,35 @@ import numpy as np
 import torch
 
 from thermo_engine.checkpoint import Rope
-from thermo_engine.kernels.plan import Draws, Plan
 from thermo_engine.kernels.reference import ReferenceBackend
+from thermo_engine.kernels.step import Draws, Rows, SlotArrays
 
 
 def make_draws(count=1, *, rows=0, streams=None, position=0, top_k=0, forced=-1, seen=(), measure=False, **reals):
+    """Each draw has a slot of its own. `seen` are the tokens before each, and then also settle its position."""
     streams = np.arange(count) * 0x9E3779B97F4A7C1 if streams is None else streams
-    integers = np.stack(np.broadcast_arrays(rows, streams, position, top_k, forced, 0, len(seen)), axis=1)
-    settings = {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0, "penalty": 1.0} | reals
-    columns = [np.broadcast_to(value, len(integers)) for value in settings.values()]
-    return Draws(integers.astype(np.int64), np.stack(columns, 1).astype(np.float32), np.array(seen, np.int32), measure)
+    slots = SlotArrays(len(streams), len(seen) // 16 + 1, 1, 1)
+    slots.integers[:, 0], slots.integers[:, 1] = streams, top_k
+    for column, value in enumerate(({"temperature": 1.0, "top_p": 1.0, "min_p": 0.0, "penalty": 1.0} | reals).values()):
+        slots.reals[:, column] = value
+    slots.tables[0] = np.arange(slots.tables.shape[1])[::-1]
+    columns = np.broadcast_arrays(rows, np.arange(len(streams)), 0, len(seen) or position, forced)
+    return Draws(np.stack(columns, 1).astype(np.int32), measure, "penalty" in reals), slots, seen
+
+
+def sample(backend, logits, case):
+    draws, slots, seen = case
+    state = backend.new_state(slots, shape_config(1, 1, 2), slots.tables.shape[1])
+    state.cached_tokens.fill_(-1)
+    for position, token in enumerate(seen):
+        state.cached_tokens[slots.tables[0, position // state.page_size], position % state.page_size] = token
+    out = torch.empty(len(draws.table), 3, device=backend.device)
+    backend.sample(logits.to(backend.device), draws, state, out)
+    return out.cpu()
+
+
+def shape_config(heads, kv_heads, head_dim, rope=None):
+    return SimpleNamespace(heads=heads, kv_heads=kv_heads, head_dim=head_dim, rope=rope or no_rotation(head_dim))
 
 
 def assert_accurate(found, expected, atol, plain=None):
@@ -53,7 +72,8 @@ class Paged:
         start = noise(prefix, 2 * self.kv_heads)
         self.kv = [torch.cat([start, noise(length - prefix, 2 * self.kv_heads)]) for length in lengths]
         self.q = [2 * noise(length, self.heads) for length in lengths]
-        self.tau = [0.6 + 0.8 * torch.rand(length, self.heads, generator=generator) for length in lengths]
+        self.tau = 0.6 + 0.8 * torch.rand(len(lengths), self.heads, generator=generator)
+        self.gains = [torch.rand(length, generator=generator).mul(2).sub(0.2).clamp(0, 1) for length in lengths]
 
     def rows(self, last=None):
         """(sequence, position) for the last few tokens of each sequence, or for all."""
@@ -62,14 +82,15 @@ class Paged:
         return [(s, p) for s, (length, n) in pairs for p in range(max(length - (n or length), 0), length)]
 
     def step(self, rows, rope=None, entropy=False):
-        sequences, positions = np.array(rows, np.int32).T.copy()
-        tau = self._gather(self.tau, rows)[None].numpy()
-        empty = np.zeros(0, np.int32)
-        plan = Plan(
-            np.zeros_like(positions), positions, sequences, self.tables, tau, [], empty, make_draws(0), 32 * entropy
+        slots = SlotArrays(*self.tables.shape, 1, self.heads)
+        slots.tables[:], slots.taus[0] = self.tables, self.tau
+        state = self.backend.new_state(slots, shape_config(self.heads, self.kv_heads, self.head_dim, rope), 1)
+        sequences, positions = np.array(rows).T
+        rows = Rows(
+            np.zeros_like(positions), positions, sequences, self._gather(self.gains, rows).numpy(), 32 * entropy
         )
-        shape = {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.head_dim}
-        return self.backend.prepare(plan, SimpleNamespace(**shape, rope=rope or no_rotation(self.head_dim)))
+        state.update(rows)
+        return self.backend.prepare(rows, state)
 
     def store(self, rows, norm=None, rope=None):
         qkv = torch.cat([self._gather(self.q, rows), self._gather(self.kv, rows)], 1).flatten(1)
@@ -80,16 +101,20 @@ class Paged:
         filler = copy.copy(self)
         if self.backend.name in ("triton", "flash") and self.backend.device.type == "cpu":
             filler.backend = ReferenceBackend(self.backend.device, self.backend.dtype)
+            filler.backend.page_size = self.backend.page_size
         filler.store(self.rows())
 
     def attend(self, rows, entropy=None, q=None):
         step = self.step(rows, entropy=entropy is not None)
         q = self.store(rows) if q is None else q
-        return self.backend.attend(q, step.tau[0], step, self.cache, entropy).cpu()
+        return self.backend.attend(q, step.state.taus[0], step, self.cache, entropy).cpu()
 
     def scores(self, sequence, position, dtype=torch.float64):
         keys = self.kv[sequence][: position + 1, : self.kv_heads].to(dtype)
-        q, tau = self.q[sequence][position].to(dtype), self.tau[sequence][position].double()
+        q, tau = (
+            self.q[sequence][position].to(dtype),
+            1 + self.gains[sequence][position] * (self.tau[sequence].double() - 1),
+        )
         group = self.heads // self.kv_heads
         return torch.stack([keys[:, h // group] @ q[h] / (tau[h] * self.head_dim**0.5) for h in range(self.heads)])
 

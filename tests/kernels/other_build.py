@@ -29,9 +29,7 @@ def serve():
         try:
             target = kernels.Cpu(*settings) if settings else kernels
             found = getattr(target, name)
-            reply = (
-                found(*(kernels.Rows(*a) if isinstance(a, tuple) else a for a in args)) if callable(found) else found
-            )
+            reply = found(*args) if callable(found) else found
         except ValueError as error:
             reply = error
         pickle.dump((reply, args), sys.stdout.buffer)
@@ -60,7 +58,7 @@ def connect(command):
             return lambda *args: call(self.settings, name, *args)
 
     sets = call((), "instruction_sets")
-    return types.SimpleNamespace(SIDE=call((), "SIDE"), instruction_sets=lambda: sets, Rows=lambda *rows: rows, Cpu=Cpu)
+    return types.SimpleNamespace(SIDE=call((), "SIDE"), instruction_sets=lambda: sets, Cpu=Cpu)
 
 
 def pytest_report_header():

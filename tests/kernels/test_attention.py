@@ -12,6 +12,7 @@ LAYOUTS = {
     "decode": ([1, 2, 15, 16, 17, 31, 33, 63, 64, 65, 130], 0, 1),
     "prefill": ([70], 0, None),
     "chunks and decode": ([150, 40, 66, 5], 0, [37, 1, 3, 5]),
+    "drafts": ([70, 131, 64, 66, 9], 0, [8, 4, 1, 3, 8]),
     "shared prefix": ([131, 131, 140, 129, 200, 131, 150], 128, 1),
     "ragged prefix": ([90, 97, 85, 130], 83, [1, 1, 2, 40]),
 }
@@ -36,7 +37,8 @@ def test_every_group_size_over_a_long_shared_prefix(backend, group):
 @pytest.mark.parametrize("tau", [1e-4, 1e4])
 def test_attention_at_the_ends_of_taus_range(backend, tau):
     case = Paged(backend, (4, 2, 64), [150])
-    case.tau[0].fill_(tau)
+    case.tau.fill_(tau)
+    case.gains[0].fill_(1)
     case.fill()
     case.check(case.rows(3))
 
@@ -99,6 +101,20 @@ def test_a_value_that_is_not_finite_is_not_hidden(backend, value):
     case = Paged(backend, (2, 1, 64), [5])
     case.kv[0][0, 1, 7] = value
     assert not case.attend(case.rows())[:, 7].isfinite().any()
+
+
+def test_tokens_are_taken_from_the_last_draws_and_stored_with_their_pages(backend):
+    case = Paged(backend, (2, 1, 64), [3, 20, 40])
+    rows = [(0, 2), (1, 15), (1, 16), (2, 39)]
+    step = case.step(rows)
+    state = step.state
+    state.cached_tokens = torch.full((len(case.cache), state.page_size), -7, dtype=torch.int32, device=backend.device)
+    state.sampled[:3, 0] = torch.tensor([50.0, -1.0, 70.0])
+    step.tokens[:] = torch.tensor([~2, 5, ~1, ~0])
+    backend.store_tokens(step)
+    places = [(case.tables[slot, position // state.page_size], position % state.page_size) for slot, position in rows]
+    assert step.tokens.tolist() == [int(state.cached_tokens[place]) for place in places] == [70, 5, 0, 50]
+    assert (state.cached_tokens != -7).sum() == 4
 
 
 def test_copied_pages_hold_the_same_keys_and_values(backend):

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.kernels.cases import make_draws
+from tests.kernels.cases import make_draws, sample
 from thermo_engine import Engine
 from thermo_engine.kernels import _cpu
 from thermo_engine.kernels.cpu import CpuBackend
+from thermo_engine.kernels.interface import Backend
 
 pytestmark = pytest.mark.in_process
 REFUSALS = (ValueError, TypeError, BufferError)
@@ -49,8 +50,8 @@ def perhaps_valid(array):
 
 @pytest.fixture(scope="module", params=[torch.float32, torch.bfloat16], ids=str)
 def calls(request, tiny):
-    """The first call of each kernel in a real run, and the arrays behind each `Rows`."""
-    kernels, made, rows, make_rows = _cpu.Cpu(_cpu.instruction_sets()[0], 2), {}, {}, _cpu.Rows
+    """The first call of each kernel in a real run, with no graph."""
+    kernels, made = _cpu.Cpu(_cpu.instruction_sets()[0], 2), {}
 
     class Spy:
         def __getattr__(self, name):
@@ -61,17 +62,13 @@ def calls(request, tiny):
 
             return call
 
-    def note_rows(*args):
-        rows[built := make_rows(*args)] = [arg.copy() for arg in args]
-        return built
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_cpu, "Cpu", lambda *_: Spy())
-        patch.setattr(_cpu, "Rows", note_rows)
+        patch.setattr(CpuBackend, "compile", Backend.compile)
         with Engine(tiny("qwen3", request.param), device="cpu", kv_cache="200KiB") as engine:
             engine.generate(list(range(5, 40)), tau=0.9, max_tokens=2, entropy=True, repetition_penalty=1.2)
-    assert made.keys() >= {"pack", "linear", "attend", "sample"}
-    return list(made.values()), rows
+    assert made.keys() >= {"pack", "store_tokens", "linear", "attend", "sample"}
+    return list(made.values())
 
 
 def spoilt(args, spoil):
@@ -81,8 +78,7 @@ def spoilt(args, spoil):
 
 
 def test_a_wrong_type_rank_or_stride_is_an_exception(calls):
-    made, rows = calls
-    for function, args in [*made, (_cpu.Rows, next(iter(rows.values())))]:
+    for function, args in calls:
         function(*args)
         for changed in spoilt(args, never_valid):
             with pytest.raises(REFUSALS):
@@ -90,15 +86,22 @@ def test_a_wrong_type_rank_or_stride_is_an_exception(calls):
 
 
 def test_no_size_index_or_page_number_reaches_outside_a_buffer(calls):
-    made, rows = calls
-    for function, args in made:
+    for function, args in calls:
         for changed in spoilt(args, lambda array: map(fenced, perhaps_valid(array))):
             with contextlib.suppress(*REFUSALS):
                 function(*changed)
-        for used in (arg for arg in args if isinstance(arg, _cpu.Rows)):
-            for changed in spoilt(rows[used], lambda array: map(fenced, perhaps_valid(array))):
-                with contextlib.suppress(*REFUSALS):
-                    function(*(_cpu.Rows(*changed) if arg is used else arg for arg in args))
+
+
+def test_a_graph_checks_its_rows_at_each_replay_and_keeps_its_arrays():
+    backend = CpuBackend(_cpu.instruction_sets()[0], torch.float32, 2)
+    weight, tokens, out = torch.randn(40, 32), np.array([3, 7, 64], np.int32), np.zeros((3, 32), np.float32)
+    graph = backend.native.record(lambda: backend.native.unpack(backend.pack((weight, None)).blocks, tokens, out))
+    assert not out.any()
+    backend.native.replay(graph, 2)
+    assert np.array_equal(out, [*weight[[3, 7]].numpy(), np.zeros(32)])
+    for rows, message in (3, "outside the matrix"), (4, "too few rows"):
+        with pytest.raises(ValueError, match=message):
+            backend.native.replay(graph, rows)
 
 
 def test_logits_past_two_to_the_31_elements():
@@ -107,4 +110,4 @@ def test_logits_past_two_to_the_31_elements():
     memory = mmap.mmap(-1, 4 * rows * vocab, flags=mmap.MAP_PRIVATE)  # Only the row that is written takes memory.
     logits = torch.frombuffer(memory, dtype=torch.float32).view(rows, vocab)
     logits[-1, 12345] = 50
-    assert backend.sample(logits, make_draws(rows=rows - 1))[0, 0] == 12345
+    assert sample(backend, logits, make_draws(rows=rows - 1))[0, 0] == 12345

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.kernels.cases import Paged, make_draws
+from tests.kernels.cases import Paged, make_draws, sample
 from thermo_engine.kernels import _cpu
 from thermo_engine.kernels.cpu import CpuBackend
 
@@ -75,10 +75,10 @@ def mistakes(backend):
         "a page past the cache": lambda: attend(lambda case: case.tables.fill(len(case.cache))),
         "a negative page": lambda: attend(lambda case: case.tables.fill(-1)),
         "a short page table": lambda: attend(lambda case: setattr(case, "tables", case.tables[:, :1].copy())),
-        "a draw past the logits": lambda: backend.sample(x, make_draws(rows=3)),
-        "a forced token past the logits": lambda: backend.sample(x, make_draws(forced=32)),
-        "a seen token past the logits": lambda: backend.sample(x, make_draws(seen=[32], penalty=2)),
-        "a temperature of NaN": lambda: backend.sample(x, make_draws(temperature=np.nan)),
+        "a draw past the logits": lambda: sample(backend, x, make_draws(rows=3)),
+        "a forced token past the logits": lambda: sample(backend, x, make_draws(forced=32)),
+        "a seen token past the logits": lambda: sample(backend, x, make_draws(seen=[32], penalty=2)),
+        "a temperature of NaN": lambda: sample(backend, x, make_draws(temperature=np.nan)),
     }
 
 

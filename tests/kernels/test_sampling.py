@@ -4,7 +4,7 @@ import torch
 import transformers
 from scipy.stats import chisquare
 
-from tests.kernels.cases import make_draws
+from tests.kernels.cases import make_draws, sample
 from thermo_engine.kernels.reference import ReferenceBackend, uniform
 
 # Streams whose first number at position 0 is the least and the greatest that there is.
@@ -12,7 +12,7 @@ LOWEST, HIGHEST = 75465, 16390493
 
 
 def tokens(sampler, logits, draws):
-    return sampler.sample(logits.reshape(-1, logits.shape[-1]).to(sampler.device), draws)[:, 0].long().cpu()
+    return sample(sampler, logits.reshape(-1, logits.shape[-1]), draws)[:, 0].long()
 
 
 def enough(sampler, draws):
@@ -43,7 +43,7 @@ def test_the_random_numbers_are_philox():
 )
 def test_the_distribution_is_that_of_transformers(sampler, settings):
     logits, count = 2 * torch.randn(1, 301), enough(sampler, 3000)
-    seen = [*logits[0].topk(3).indices.tolist() * 2, int(logits.argmin())]
+    seen = [*logits[0].topk(3).indices.tolist() * 6, int(logits.argmin())]
     processors = transformers.LogitsProcessorList(
         [
             transformers.RepetitionPenaltyLogitsProcessor(settings.get("penalty", 1.0)),
@@ -124,7 +124,7 @@ def test_measures_are_the_models_own_and_cover_forced_tokens(sampler):
     logits = 4 * torch.randn(2, 1001)
     settings = {"temperature": 0.5, "top_k": 3, "penalty": 2.0, "seen": logits.argmax(1).tolist()}
     draws = make_draws(2, rows=np.arange(2), forced=np.array([-1, 17]), measure=True, **settings)
-    token, logprob, entropy = sampler.sample(logits.to(sampler.device), draws).cpu().double().T
+    token, logprob, entropy = sample(sampler, logits, draws).double().T
     model = torch.distributions.Categorical(logits=logits.double())
     assert token[1] == 17
     torch.testing.assert_close(logprob, model.log_prob(token.long()), atol=1e-5, rtol=0)

@@ -7,7 +7,8 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from thermo_engine.api.host import Host
+from thermo_engine.api.config import EngineConfig
+from thermo_engine.api.engine import EngineClient
 from thermo_engine.server import hosting
 from thermo_engine.server.app import make_app
 from thermo_engine.server.policy import Policy
@@ -61,7 +62,7 @@ def serving(engine, **policy):
 
 @pytest.fixture(scope="package")
 def engine(tiny):
-    with Host(tiny("qwen3"), device="cpu", kv_cache="1GiB", threads=1) as engine:
+    with EngineClient(tiny("qwen3"), EngineConfig(device="cpu", kv_cache="1GiB", threads=1)) as engine:
         yield engine
 
 

@@ -12,7 +12,8 @@ import openai
 import pytest
 
 from tests.server.conftest import Served, serving
-from thermo_engine.api.host import Host
+from thermo_engine.api.config import EngineConfig
+from thermo_engine.api.engine import EngineClient
 
 IDS = {"return_token_ids": True}
 LONG = {"max_tokens": 4000, "ignore_eos": True}
@@ -44,7 +45,7 @@ def test_64_clients_of_which_a_third_leave(tiny, engine):
         return list(tokens_of(served.chat(f"Question {client}", stream=True, extra=extra)))
 
     with (
-        Host(tiny("qwen3"), device="cpu", threads=1) as cold,
+        EngineClient(tiny("qwen3"), EngineConfig(device="cpu", threads=1)) as cold,
         serving(cold) as served,
         ThreadPoolExecutor(64) as pool,
     ):

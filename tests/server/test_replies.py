@@ -15,7 +15,8 @@ from tests.oracle import logits, scaled_queries
 from tests.scripted import script_replies
 from tests.server.conftest import serving
 from tests.tiny import load_reference
-from thermo_engine.api.host import Host
+from thermo_engine.api.config import EngineConfig
+from thermo_engine.api.engine import EngineClient
 from thermo_engine.server import pacing, relay
 from thermo_engine.server.thinking import ThinkingSplitter
 
@@ -121,7 +122,7 @@ def test_chat_logprobs_match_transformers_and_spell_the_reply(served, reference,
 )
 def test_thinking_comes_apart_from_the_answer(tiny, monkeypatch, family, text, thinking, answer):
     script_replies(monkeypatch, lambda _: text)
-    with Host(tiny(family), device="cpu", threads=1) as engine, serving(engine) as served:
+    with EngineClient(tiny(family), EngineConfig(device="cpu", threads=1)) as engine, serving(engine) as served:
         message = served.chat().choices[0].message
         chunks = [ChatCompletionChunk.model_validate(chunk.to_dict()) for chunk in served.chat(stream=True)]
     assert (message.reasoning, message.reasoning_content, message.content) == (thinking, thinking, answer)
@@ -204,7 +205,7 @@ def test_usage_may_come_with_every_chunk(served):
 
 
 def test_a_completion_may_go_without_its_bos(tiny):
-    with Host(tiny("qwen2"), device="cpu", threads=1) as engine, serving(engine) as served:
+    with EngineClient(tiny("qwen2"), EngineConfig(device="cpu", threads=1)) as engine, serving(engine) as served:
         usual, bare = (
             served.complete(max_tokens=0, echo=True, extra={"return_token_ids": True, **extra}).choices[0]
             for extra in ({}, {"add_special_tokens": False})

@@ -28,7 +28,7 @@ def analyze_entropy(study: Study) -> Analysis:
     for specimen, (prompt, reply, tau, start) in study.each("Measuring", [(s, study.tokens(s)) for s in found]):
         if not reply:
             continue
-        measured = study.engine.entropies(prompt + reply[:-1], tau, start, top)
+        measured = study.engine.scorer.entropies(prompt + reply[:-1], tau, start, top)
         decoding, attention = (each[len(prompt) - 1 :].double().numpy() for each in measured)
         if np.isfinite(decoding).all() and np.isfinite(attention).all():
             by_head = by_head + moments(decoding, attention)

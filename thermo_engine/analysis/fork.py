@@ -4,9 +4,9 @@ from itertools import zip_longest
 
 from thermo_engine.analysis import figures, pages
 from thermo_engine.analysis.study import Study
-from thermo_engine.engine.reply import is_thinking
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.analyses import Analysis
+from thermo_engine.tags import is_thinking
 from thermo_engine.voting import extract_answer
 
 TAUS = (0.8, 0.9, 1, 1.1, 1.2)
@@ -26,7 +26,7 @@ def analyze_fork(study: Study) -> Analysis:
         raise InputError(f"the trace has {len(reply)} tokens, so --at must be below that")
     at = inquiry.at
     if at is None:  # The least sure token of the first half, which leaves room to diverge.
-        at = int(study.engine.entropies(prompt + reply[: len(reply) // 2])[0][len(prompt) - 1 :].argmax())
+        at = int(study.engine.scorer.entropies(prompt + reply[: len(reply) // 2])[0][len(prompt) - 1 :].argmax())
 
     shaping = {name: inquiry.shaping[name] for name in ("top_p", "max_tokens", "seed")}
     tau = TAUS if inquiry.tau is None else inquiry.tau

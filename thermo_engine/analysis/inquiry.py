@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
 from thermo_engine.api.checks import one_of, whole_number
-from thermo_engine.api.options import MOST_ATTENTION_TOP, Options
-from thermo_engine.api.setup import Setup
+from thermo_engine.api.config import EngineConfig
+from thermo_engine.api.options import MAX_ATTENTION_TOP, Options
 from thermo_engine.errors import InputError
 
 Kind = Literal["entropy", "quality", "cts", "fork"]
@@ -21,7 +21,7 @@ _ONLY_FOR = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inquiry(Setup):
+class Inquiry(EngineConfig):
     kind: Kind
     source: str | os.PathLike[str] | None = None
     prompt: str | None = None
@@ -58,7 +58,7 @@ class Inquiry(Setup):
                 raise InputError(f"--{name.replace('_', '-')} is for {' and '.join(kinds)}, not for {self.kind}")
         if self.judge_url and not self.judge:
             raise InputError("--judge-url needs --judge, the name of a model that it serves")
-        for name, least, most in (("limit", 1, 10**9), ("at", 0, 10**9), ("attention_top", 1, MOST_ATTENTION_TOP)):
+        for name, least, most in (("limit", 1, 10**9), ("at", 0, 10**9), ("attention_top", 1, MAX_ATTENTION_TOP)):
             if getattr(self, name) is not None:
                 whole_number(getattr(self, name), f"--{name.replace('_', '-')}", least, most)
         given = {name: getattr(self, name) for name in ("tau", "temperature") if getattr(self, name) is not None}

@@ -137,7 +137,9 @@ class Judge:
             except InputError as error:
                 self._last_failure = str(error)
                 yield question, None
-        with self._study.inquiry.open_engine(self._checkpoint) as engine, engine.run(jobs) as stream:
+        from thermo_engine.api.engine import EngineClient  # Imports torch, which takes seconds.
+
+        with EngineClient(self._checkpoint, self._study.inquiry) as engine, engine.run(jobs) as stream:
             for event in stream:
                 if isinstance(event, Result):
                     opening = THINK_OPEN if self._checkpoint.thinking == "always" else ""

@@ -119,7 +119,7 @@ def safe_range(rows: list[dict[str, Any]]) -> tuple[float, float] | None:
 
 def _measures(study: Study, specimen: Specimen) -> dict[str, Any]:
     prompt, reply, *_ = study.tokens(specimen)
-    logprobs = [logprob for logprob, _ in study.engine.score(prompt + reply)[len(prompt) - 1 :]]
+    logprobs = [logprob for logprob, _ in study.engine.scorer.logprobs(prompt + reply)[len(prompt) - 1 :]]
     surprise = -sum(logprobs) / len(logprobs) if logprobs else math.nan
     return {
         "tokens": len(reply),

@@ -9,7 +9,7 @@ from typing import Any
 
 from thermo_engine.api.arrays import as_array
 from thermo_engine.api.results import Result
-from thermo_engine.api.sweeps import LEAST_TAU, MOST_TAU
+from thermo_engine.api.sweeps import MAX_TAU, MIN_TAU
 from thermo_engine.evaluation.folder import RunFolder
 from thermo_engine.tables import PROMPT_COLUMNS, Row, nested_traces, prompt_of, read_rows, settings_of
 
@@ -111,8 +111,8 @@ def _tau(row: Row) -> float:
     tau = row.number("tau")
     if tau is None and row.has("tau"):
         raise row.missing("tau")
-    if tau is not None and not LEAST_TAU <= tau <= MOST_TAU:
-        raise row.error(f"`tau` must be positive, from {LEAST_TAU:g} to {MOST_TAU:g}, not {tau:g}")
+    if tau is not None and not MIN_TAU <= tau <= MAX_TAU:
+        raise row.error(f"`tau` must be positive, from {MIN_TAU:g} to {MAX_TAU:g}, not {tau:g}")
     return tau or 1.0
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 from thermo_engine.analysis import specimens
 from thermo_engine.analysis.inquiry import Inquiry
 from thermo_engine.analysis.specimens import Specimen
+from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.job import make_jobs, tau_start
 from thermo_engine.api.options import Options
 from thermo_engine.api.results import Result
@@ -23,7 +24,7 @@ from thermo_engine.tables import prompts_in
 from thermo_engine.voting import Task
 
 if TYPE_CHECKING:
-    from thermo_engine.api.host import Host
+    from thermo_engine.api.engine import EngineClient
 
 DEFAULT_LIMIT = 20  # Of a run's or a benchmark's problems.
 _COMPARED_CHARACTERS = 200  # Of a trace's text, with what its token ids spell.
@@ -58,7 +59,7 @@ class Study:
         self._recorded = bool(self._run) or holds_traces
         self._file_traces = list(specimens.from_rows(rows)) if holds_traces else []
         self._file_prompts = [] if holds_traces else prompts_in(rows)
-        self._engine: Host | None = None
+        self._engine: EngineClient | None = None
         self._used: dict[str, Any] = {}  # The model and back end, if one was opened.
         self._studied: dict[str, Any] = {}
 
@@ -99,12 +100,16 @@ class Study:
         return open_checkpoint(manifest.model, revision=revision, random_weights=manifest.random_weights)
 
     @property
-    def engine(self) -> "Host":
+    def engine(self) -> "EngineClient":
         if self._engine is None:
+            from thermo_engine.api.engine import EngineClient  # Imports torch, which takes seconds.
+
             dtype = self.inquiry.dtype
             if self._manifest and self._manifest.dtype and dtype == "auto":
                 dtype = self._manifest.dtype
-            self._engine = self.inquiry.open_engine(self.checkpoint, dtype=dtype)
+            self._engine = EngineClient(
+                self.checkpoint, replace(EngineConfig(**self.inquiry.as_keywords()), dtype=dtype)
+            )
             self._used = self._engine.settings
         return self._engine
 

@@ -16,9 +16,9 @@ from thermo_engine.tables import parse_number, read_json
 
 Values = NDArray[np.float64]
 
-MOST_NUMBERS = 1 << 25  # 4,096 maps of 80 layers and 64 heads have 21 million.
-MOST_FILE_BYTES = 64 << 20
-MOST_DIMENSIONS = 3
+MAX_NUMBERS = 1 << 25  # 4,096 maps of 80 layers and 64 heads have 21 million.
+MAX_FILE_BYTES = 64 << 20
+MAX_DIMENSIONS = 3
 
 
 class _Unfit(Exception):
@@ -28,7 +28,7 @@ class _Unfit(Exception):
 def as_array(given: Any, source: str, forms: str) -> Values:
     """`source` and `forms` are for messages: where the numbers come from, and what is expected."""
     try:
-        return _floats(given, (), MOST_NUMBERS)
+        return _floats(given, (), MAX_NUMBERS)
     except _Unfit as unfit:
         cause, place = unfit.args
         raise InputError(f"{source}{at(place)} {cause}; give {forms}") from None
@@ -37,8 +37,8 @@ def as_array(given: Any, source: str, forms: str) -> Values:
 def read_array(path: Path, source: str, forms: str) -> Values:
     """From JSON, or from a NumPy file, which is never unpickled."""
     try:
-        if path.stat().st_size > MOST_FILE_BYTES:
-            raise InputError(f"{source} is larger than the limit of {MOST_FILE_BYTES >> 20} MiB")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{source} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
         with warnings.catch_warnings(action="ignore"):  # NumPy evaluates the header as a Python literal.
             given = np.lib.format.open_memmap(path, mode="r") if path.suffix.lower() == ".npy" else read_json(path)
     except InputError:
@@ -106,7 +106,7 @@ def _stacked(items: list[Any] | tuple[Any, ...] | range, place: tuple[int, ...],
 
 
 def _check_size(numbers: int, dimensions: int, place: tuple[int, ...], room: int) -> None:
-    if len(place) + dimensions > MOST_DIMENSIONS:
-        raise _Unfit(f"has more than {MOST_DIMENSIONS} dimensions", ())
+    if len(place) + dimensions > MAX_DIMENSIONS:
+        raise _Unfit(f"has more than {MAX_DIMENSIONS} dimensions", ())
     if numbers > room:
-        raise _Unfit(f"has more than the limit of {MOST_NUMBERS:,} numbers", ())
+        raise _Unfit(f"has more than the limit of {MAX_NUMBERS:,} numbers", ())

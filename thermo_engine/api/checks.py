@@ -8,10 +8,10 @@ from typing import Any
 
 from thermo_engine.errors import InputError
 
-_MOST_INT = 2**31 - 1
+_MAX_INT = 2**31 - 1
 
 
-def whole_number(value: object, flag: str, least: int, most: int = _MOST_INT) -> int:
+def whole_number(value: object, flag: str, least: int, most: int = _MAX_INT) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         raise InputError(f"{flag} must be a whole number from {least} to {most:,}, not {brief(value)}")
     return int(value)

@@ -14,19 +14,20 @@ from thermo_engine.api.arrays import Values
 from thermo_engine.api.checks import brief
 from thermo_engine.api.options import Options
 from thermo_engine.checkpoint import Checkpoint, ModelConfig
-from thermo_engine.engine.reply import is_thinking
-from thermo_engine.engine.tau import TauMap, digest
+from thermo_engine.engine.sequence import TauMap, digest
 from thermo_engine.errors import InputError, PromptTooLong
-from thermo_engine.tags import THINK_OPEN
+from thermo_engine.tags import THINK_OPEN, is_thinking
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 MAX_TOKENS, MAX_TOKENS_THINKING = 1024, 32768  # When none is given.
-_MOST_CHARACTERS_PER_TOKEN = 64  # Beyond this, a prompt is refused without being tokenised.
+_MAX_CHARACTERS_PER_TOKEN = 64  # Beyond this, a prompt is refused without being tokenised.
 
 
 @dataclass(frozen=True)
 class Variant:
+    """A τ map and a sampling temperature, and the sample numbers of its traces."""
+
     tau: TauMap
     mean: float
     given_map: list[list[float]] | None
@@ -36,6 +37,8 @@ class Variant:
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """One prompt, ready to run."""
+
     id: str
     prompt: str | list[Any]
     options: Options
@@ -53,7 +56,7 @@ class Job:
     def starts_in_thinking(self) -> bool:
         return is_thinking(self.options.prefix, self.opens_thinking)
 
-    def streams(self) -> list[int]:
+    def rng_keys(self) -> list[int]:
         """Each trace's random key: a pure function of the seed, the prompt's tokens, its variant and its sample."""
         prompt, keys = digest(b"%d" % (self.options.seed or 0), array("i", self.tokens).tobytes()), []
         for variant in self.variants:
@@ -192,7 +195,7 @@ def _characters(texts: Any, config: ModelConfig, depth: int = 0) -> int:
 
 
 def _check_characters(count: int, config: ModelConfig) -> None:
-    if count > _MOST_CHARACTERS_PER_TOKEN * config.max_positions:
+    if count > _MAX_CHARACTERS_PER_TOKEN * config.max_positions:
         raise _too_long(f"{count:,} characters", config)
 
 

@@ -14,9 +14,9 @@ from thermo_engine.api.sweeps import parse_taus, parse_temperatures
 from thermo_engine.errors import InputError
 from thermo_engine.voting import EarlyStop, Task, VoteRule
 
-MOST_TRACES = 100_000  # For one prompt.
-MOST_TOP_LOGPROBS = 20
-ATTENTION_TOP, MOST_ATTENTION_TOP = 32, 4096  # The paper gives no K.
+MAX_TRACES = 100_000  # For one prompt.
+MAX_TOP_LOGPROBS = 20
+ATTENTION_TOP, MAX_ATTENTION_TOP = 32, 4096  # The paper gives no K.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -60,7 +60,7 @@ class Options:
             "taus": parse_taus(self.tau),
             "temperatures": parse_temperatures(self.temperature),
             "tau_from": _tau_from(self.tau_from),
-            "n": whole_number(self.n, "-n", 1, MOST_TRACES),
+            "n": whole_number(self.n, "-n", 1, MAX_TRACES),
             "top_p": real_number(self.top_p, "--top-p", 0, 1, open_below=True),
             "top_k": max(whole_number(0 if self.top_k is None else self.top_k, "--top-k", -1), 0),
             "min_p": real_number(self.min_p, "--min-p", 0, 1),
@@ -68,7 +68,7 @@ class Options:
             "max_tokens": None if self.max_tokens is None else whole_number(self.max_tokens, "--max-tokens", 1),
             "stop": _stops(self.stop),
             "seed": secrets.randbits(31) if self.seed is None else whole_number(self.seed, "--seed", 0, 2**64 - 1),
-            "top_logprobs": whole_number(self.top_logprobs or 0, "--top-logprobs", 0, MOST_TOP_LOGPROBS),
+            "top_logprobs": whole_number(self.top_logprobs or 0, "--top-logprobs", 0, MAX_TOP_LOGPROBS),
             "logprobs": bool(self.logprobs or self.top_logprobs),
             "decoding_entropy": bool(self.decoding_entropy or self.entropy),
             "prefix": self.prefix or "",
@@ -99,9 +99,9 @@ class Options:
         return len(self.taus) * len(self.temperatures) * self.n
 
     def _check_together(self) -> None:
-        if self.traces > MOST_TRACES:
+        if self.traces > MAX_TRACES:
             raise InputError(
-                f"--tau, --temperature and -n ask for {self.traces:,} traces of a prompt; the limit is {MOST_TRACES:,}"
+                f"--tau, --temperature and -n ask for {self.traces:,} traces of a prompt; the limit is {MAX_TRACES:,}"
             )
         if self.rule is None and self.early_stop != "off":
             raise InputError("--early-stop needs a vote to stop; leave out --vote none")

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from thermo_engine.engine.request import FinishReason
+from thermo_engine.engine.sequence import FinishReason
 from thermo_engine.voting import Vote
 
 FORMAT_VERSION = 1

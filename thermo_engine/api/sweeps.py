@@ -12,10 +12,10 @@ from thermo_engine.api.arrays import Values, as_array, at, read_array
 from thermo_engine.api.checks import brief
 from thermo_engine.errors import InputError, doubt
 
-MOST_VALUES = 4096  # In one sweep.
-_MOST_CHARACTERS = 64 * MOST_VALUES
-LEAST_TAU, MOST_TAU = 1e-4, 1e4
-MOST_TEMPERATURE = 1e4
+MAX_VALUES = 4096  # In one sweep.
+_MAX_CHARACTERS = 64 * MAX_VALUES
+MIN_TAU, MAX_TAU = 1e-4, 1e4
+MAX_TEMPERATURE = 1e4
 
 _FORMS = "a number (1.05), a list (0.9,1,1.1) or a range with both ends included (0.9:1.1:0.02)"
 _MAP_FORMS = "a number, a list of numbers, a [layers, heads] map or a list of such maps"
@@ -33,7 +33,7 @@ def parse_taus(given: Any) -> Values:
         values = _parse_text(given, source, f"{_FORMS}, or a .json or .npy file of maps")
     else:
         values = _as_sweep(given, source, _MAP_FORMS)
-    _check_range(values, source, LEAST_TAU, MOST_TAU, "a positive number")
+    _check_range(values, source, MIN_TAU, MAX_TAU, "a positive number")
     return _counted(values[None] if values.ndim in (0, 2) else values, source)
 
 
@@ -42,13 +42,13 @@ def parse_temperatures(given: Any) -> Values:
     values = _parse_text(given, flag, _FORMS) if isinstance(given, str) else _as_sweep(given, flag, _FORMS)
     if values.ndim > 1:
         raise InputError(f"{flag} must be {_FORMS}")
-    _check_range(values, flag, 0, MOST_TEMPERATURE, "a number")
+    _check_range(values, flag, 0, MAX_TEMPERATURE, "a number")
     return _counted(np.atleast_1d(values), flag)
 
 
 def _as_sweep(given: Any, flag: str, forms: str) -> Values:
-    if isinstance(given, list | tuple | range) and len(given[: MOST_VALUES + 1]) > MOST_VALUES:
-        raise InputError(f"{flag} has more than {MOST_VALUES:,} values")
+    if isinstance(given, list | tuple | range) and len(given[: MAX_VALUES + 1]) > MAX_VALUES:
+        raise InputError(f"{flag} has more than {MAX_VALUES:,} values")
     return as_array(given, flag, forms)
 
 
@@ -60,15 +60,15 @@ def _check_range(values: Values, source: str, least: float, most: float, kind: s
 
 
 def _counted(values: Values, source: str) -> Values:
-    if values.size == 0 or len(values) > MOST_VALUES:
-        raise InputError(f"{source} must have 1 to {MOST_VALUES:,} values, not {len(values) if values.size else 0:,}")
+    if values.size == 0 or len(values) > MAX_VALUES:
+        raise InputError(f"{source} must have 1 to {MAX_VALUES:,} values, not {len(values) if values.size else 0:,}")
     return values
 
 
 def _parse_text(text: str, flag: str, forms: str) -> Values:
     """In decimal arithmetic, so that a range meets its end and 0.9 + 0.02 is 0.92."""
-    if len(text) > _MOST_CHARACTERS:
-        raise InputError(f"{flag} is longer than any list of {MOST_VALUES:,} values, which is the limit")
+    if len(text) > _MAX_CHARACTERS:
+        raise InputError(f"{flag} is longer than any list of {MAX_VALUES:,} values, which is the limit")
     if comma := re.search(r"(?<![\d.])\d{1,9},0\d{1,9}(?![\d.])", text):
         raise InputError(f"{flag} has {comma[0]}, but commas separate values; write {comma[0].replace(',', '.')}")
     if re.fullmatch(r"0,[2-9]\d*|1,(?:1|[3-9]|\d\d+)", text):  # 0,1 and 1,2 are ordinary lists.
@@ -87,7 +87,7 @@ def _parse_text(text: str, flag: str, forms: str) -> Values:
                 f"{flag} {part[:80]} must be FIRST:LAST:STEP with FIRST ≤ LAST and STEP > 0, as in 0.9:1.1:0.02"
             )
         count = int((last - first) / step) + 1
-        if len(values) + count > MOST_VALUES:
-            raise InputError(f"{flag} {text[:80]} has more than {MOST_VALUES:,} values; use a larger step")
+        if len(values) + count > MAX_VALUES:
+            raise InputError(f"{flag} {text[:80]} has more than {MAX_VALUES:,} values; use a larger step")
         values += [float(first + step * index) for index in range(count)]
     return np.array(values)

@@ -9,39 +9,39 @@ from typing import Any
 
 import torch
 
-from thermo_engine.api.host import Host
+from thermo_engine.api.engine import EngineClient
 from thermo_engine.benchmark import ceilings
-from thermo_engine.benchmark.lap import Lap, run_lap
 from thermo_engine.benchmark.operations import by_kind, gpu_decode_seconds
+from thermo_engine.benchmark.timed_run import TimedRun, time_run
 
 _WARM_UP_TOKENS = 4
 
 
 def measure(
-    engine: Host, prompt_tokens: int, max_tokens: int, repeats: int, tell: Callable[[str], None], **options: Any
+    engine: EngineClient, prompt_tokens: int, max_tokens: int, repeats: int, tell: Callable[[str], None], **options: Any
 ) -> dict[str, Any]:
     """`max_tokens` is at least 2, so that there is a decode step."""
     backend, draw = engine.runner.backend, random.Random(0)
     on_gpu = backend.device.type == "cuda"
 
-    def lap(tokens: int = max_tokens) -> Lap:
+    def run(tokens: int = max_tokens) -> TimedRun:
         prompt = draw.choices(range(engine.checkpoint.config.vocab), k=prompt_tokens)  # So that no cache is warm.
-        return run_lap(engine, prompt, max_tokens=tokens, seed=0, **options)
+        return time_run(engine, prompt, max_tokens=tokens, seed=0, **options)
 
     tell("Warming up")
-    lap(min(max_tokens, _WARM_UP_TOKENS))
-    laps = []
+    run(min(max_tokens, _WARM_UP_TOKENS))
+    runs = []
     for repeat in range(repeats):
         tell(f"Run {repeat + 1} of {repeats}")
-        laps.append(lap())
-    memory = {"process": _peak_resident_bytes(), "kv_in_use": max(each.peak_kv_bytes for each in laps)}
+        runs.append(run())
+    memory = {"process": _peak_resident_bytes(), "kv_in_use": max(each.peak_kv_bytes for each in runs)}
     if on_gpu:
         memory["gpu"] = torch.cuda.max_memory_allocated(backend.device)
 
     tell("Measuring the machine")
     flops, bandwidth = ceilings.flops_per_second(backend), ceilings.bytes_per_second(backend)
-    middle = sorted(laps, key=lambda each: each.decode_seconds)[len(laps) // 2]
-    seconds = gpu_decode_seconds(lap) if on_gpu else middle.kernel_seconds
+    middle = sorted(runs, key=lambda each: each.decode_seconds)[len(runs) // 2]
+    seconds = gpu_decode_seconds(run) if on_gpu else middle.kernel_seconds
     spent = by_kind(seconds) if seconds else {}
     shares = {
         "arithmetic": (middle.matmul_flops + middle.attention_flops) / middle.decode_seconds / flops,
@@ -51,10 +51,10 @@ def measure(
         shares["matmul_alone"] = middle.matmul_flops / spent["matmul"] / flops
         spent["Python"] = max(middle.decode_seconds - sum(spent.values()), 0)
     return {
-        "tokens_per_second": _spread(each.generated_tokens / each.seconds for each in laps),
-        "prefill_tokens_per_second": _spread(prompt_tokens / each.first_token_seconds for each in laps),
-        "decode_tokens_per_second": _spread(each.tokens / each.decode_seconds for each in laps),
-        "first_token_seconds": _spread(each.first_token_seconds for each in laps),
+        "tokens_per_second": _spread(each.generated_tokens / each.seconds for each in runs),
+        "prefill_tokens_per_second": _spread(prompt_tokens / each.first_token_seconds for each in runs),
+        "decode_tokens_per_second": _spread(each.tokens / each.decode_seconds for each in runs),
+        "first_token_seconds": _spread(each.first_token_seconds for each in runs),
         "peak_bytes": memory,
         "traces_per_step": middle.tokens / middle.steps,
         "step_seconds": middle.decode_seconds / middle.steps,

@@ -1,7 +1,7 @@
 """Turns token ids into text as they arrive."""
 
 import codecs
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 _LONGEST_CHARACTER = 4  # Bytes of UTF-8.
 
@@ -26,15 +26,14 @@ class TextStream:
         self._decode(tail)
 
     def push(self, token_id: int) -> str:
-        piece = self._piece(token_id)
-        if self._drop_space and piece:
-            piece, self._drop_space = piece.removeprefix(b" "), False
-        return self._decode(piece)
+        return self.extend([token_id])
 
-    def flush(self) -> str:
-        """Ends the text. All that is ever held back is an unfinished character, and that is dropped."""
-        self._held = b""
-        return ""
+    def extend(self, token_ids: Iterable[int]) -> str:
+        """The same text as from pushing each in turn. A character that is still unfinished at the end is dropped."""
+        data = b"".join(map(self._piece, token_ids))
+        if self._drop_space and data:
+            data, self._drop_space = data.removeprefix(b" "), False
+        return self._decode(data)
 
     def _decode(self, piece: bytes) -> str:
         data = self._held + piece

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from thermo_engine.api.setup import Setup
+from thermo_engine.api.config import EngineConfig
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import SWEEP, flag
 from thermo_engine.cli.terminal import print_json, print_table, safe, stderr, stdout, warn
@@ -36,17 +36,18 @@ def bench(
     """
     from thermo_engine.api.options import Options
 
-    setup, options = flags.given(Setup, context), Options(tau=tau, n=n)
+    setup, options = flags.given(EngineConfig, context), Options(tau=tau, n=n)
     checkpoint = setup.open_checkpoint(model)
     if (length := prompt_tokens + max_tokens) > checkpoint.config.max_positions:
         raise InputError(
             f"--prompt-tokens and --max-tokens add up to {length:,}, and the model holds "
             f"{checkpoint.config.max_positions:,} tokens"
         )
+    from thermo_engine.api.engine import EngineClient
     from thermo_engine.benchmark.measure import measure
     from thermo_engine.kernels.machine import describe_machine
 
-    with setup.open_engine(checkpoint) as engine:
+    with EngineClient(checkpoint, setup) as engine:
         if length > engine.capacity.tokens:
             raise InputError(f"one trace of {length:,} tokens needs --kv-cache {engine.capacity.size_for(length)}")
         sizes = {"prompt_tokens": prompt_tokens, "max_tokens": max_tokens, "repeats": repeats}

@@ -59,8 +59,8 @@ def _backends() -> list[str]:
 def _check(name: str, device: str, dtype: str, config: "ModelConfig") -> Iterator[dict[str, Any]]:
     import torch
 
+    from thermo_engine.engine.selfcheck import check_invariance, check_kernels
     from thermo_engine.kernels.choice import choose_backend
-    from thermo_engine.kernels.selfcheck import check_invariance, check_kernels
 
     for each in ("bfloat16", "float32") if dtype == "auto" else (dtype,):
         try:

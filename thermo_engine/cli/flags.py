@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
-from thermo_engine.api.setup import Setup
+from thermo_engine.api.config import EngineConfig
 from thermo_engine.voting import EarlyStop, Task
 
 MODEL, SWEEP, SAMPLING, PROMPT, VOTING = "Model", "Sweep", "Sampling", "Prompt", "Voting"
@@ -95,7 +95,7 @@ _SETUP_FLAGS = {
 
 
 def with_setup(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the flags of `Setup` after a command's `model`. The command reads them with `given`."""
+    """Adds the flags of `EngineConfig` after a command's `model`. The command reads them with `given`."""
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
@@ -104,7 +104,8 @@ def with_setup(command: Callable[..., None]) -> Callable[..., None]:
     own = list(inspect.signature(command).parameters.values())
     at = 1 + [parameter.name for parameter in own].index("model")
     added = [
-        own[at - 1].replace(name=n, annotation=kind, default=getattr(Setup, n)) for n, kind in _SETUP_FLAGS.items()
+        own[at - 1].replace(name=n, annotation=kind, default=getattr(EngineConfig, n))
+        for n, kind in _SETUP_FLAGS.items()
     ]
     run.__signature__ = inspect.Signature([*own[:at], *added, *own[at:]])  # type: ignore[attr-defined]
     return run

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from thermo_engine.api.setup import Setup
+from thermo_engine.api.config import EngineConfig
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import PROMPT, SAMPLING, flag
 from thermo_engine.errors import InputError
@@ -66,7 +66,7 @@ def generate(
     from thermo_engine.cli.sweeping import run_jobs
     from thermo_engine.workers import open_engines
 
-    options, setup = flags.given(Options, context), flags.given(Setup, context)
+    options, setup = flags.given(Options, context), flags.given(EngineConfig, context)
     prompts, places = _prompts(prompt, input)
     if workers is not None and input is None:
         raise InputError("--workers shares out the prompts of --input FILE; one prompt runs on one engine")

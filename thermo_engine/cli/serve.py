@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from thermo_engine.api.checks import parse_size
-from thermo_engine.api.setup import Setup
+from thermo_engine.api.config import EngineConfig
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import SWEEP, flag
 from thermo_engine.cli.terminal import safe, stderr, warn
@@ -54,7 +54,7 @@ def serve(
     from thermo_engine.api.sweeps import parse_taus
     from thermo_engine.server.policy import Policy
 
-    setup = flags.given(Setup, context)
+    setup = flags.given(EngineConfig, context)
     if api_key is not None and not api_key.strip():
         raise InputError("--api-key is empty; give a key, or leave it out")
     defaults = {name: context.params[name] for name in _DEFAULTS.split()}
@@ -81,7 +81,9 @@ def serve(
             make_jobs(checkpoint, {"0": "Hello"}, plain)
         with needs_extra("serve", "serve"):
             from thermo_engine.server.app import make_app
-        with setup.open_engine(checkpoint) as engine:
+        from thermo_engine.api.engine import EngineClient
+
+        with EngineClient(checkpoint, setup) as engine:
             about = "{backend}, {dtype}".format(**engine.settings)
             ready = safe(f"Serving {policy.model_name} ({about}) at {hosting.url_of(listener)}/v1")
             signal.signal(signal.SIGTERM, lambda *_: _done())

@@ -21,12 +21,18 @@ from thermo_engine.errors import ThermoError
 from thermo_engine.outputs import has_content
 
 if TYPE_CHECKING:
-    from thermo_engine.api.host import Host
+    from thermo_engine.api.engine import EngineClient
     from thermo_engine.workers.pool import WorkerPool
 
 
 def run_jobs(
-    engine: "Host | WorkerPool", jobs: list[Job], *, output: Path | None, overwrite: bool, as_json: bool, titled: bool
+    engine: "EngineClient | WorkerPool",
+    jobs: list[Job],
+    *,
+    output: Path | None,
+    overwrite: bool,
+    as_json: bool,
+    titled: bool,
 ) -> None:
     endings: Counter[str] = Counter()
     limits: set[str] = set()  # What cut traces off, and the way out.

@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic
 
+import torch
 from torch import Tensor
 
 from thermo_engine.checkpoint import LayerWeights, ModelConfig, Weights
 from thermo_engine.errors import ThermoError
-from thermo_engine.kernels.interface import Backend, MatrixT, QKNorm, StepT
+from thermo_engine.kernels.interface import Backend, Hidden, MatrixT, QKNorm, StepT
 from thermo_engine.kernels.machine import can_hold, usable_memory
 
 
 @dataclass(frozen=True)
 class Layer(Generic[MatrixT]):
+    """One block's weights, in the back end's own form."""
+
     attention_norm: Tensor
     qkv: MatrixT
     qk_norm: QKNorm | None
@@ -24,6 +27,8 @@ class Layer(Generic[MatrixT]):
 
 
 class Decoder(Generic[MatrixT, StepT]):
+    """A model's weights on a back end, and the forward pass over them."""
+
     def __init__(self, config: ModelConfig, weights: Weights, backend: Backend[MatrixT, StepT]) -> None:
         self.config = config
         self.backend = backend
@@ -56,17 +61,20 @@ class Decoder(Generic[MatrixT, StepT]):
             down=backend.pack(stored.down),
         )
 
-    def forward(self, step: StepT, caches: Sequence[Tensor], entropy: Tensor | None = None) -> Tensor:
-        """The normalised last hidden states [rows, hidden]. `entropy` [layers, rows, heads] is filled if given."""
-        ops, eps = self.backend, self.config.norm_eps
+    def forward(self, step: StepT, caches: Sequence[Tensor]) -> Hidden:
+        """Computes the step's rows, and writes their tokens, keys and values to the cache."""
+        ops, config, eps, entropy = self.backend, self.config, self.config.norm_eps, None
+        if step.attention_top:
+            entropy = torch.empty(config.layers, len(step.tokens), config.heads, dtype=torch.float32, device=ops.device)
+        ops.store_tokens(step)
         residual, update = ops.embed(step.tokens, self.embedding), None
-        for index, (layer, cache, tau) in enumerate(zip(self.layers, caches, step.tau, strict=True)):
+        for index, (layer, cache, tau) in enumerate(zip(self.layers, caches, step.state.taus, strict=True)):
             x = ops.add_norm(residual, update, layer.attention_norm, eps)
             q = ops.rotate_and_store(ops.linear(x, layer.qkv), layer.qk_norm, step, cache)
             attended = ops.attend(q, tau, step, cache, None if entropy is None else entropy[index])
             x = ops.add_norm(residual, ops.linear(attended, layer.output), layer.mlp_norm, eps)
             update = ops.linear(ops.swiglu(x, layer.gate_up), layer.down)
-        return ops.add_norm(residual, update, self.final_norm, eps)
+        return ops.add_norm(residual, update, self.final_norm, eps), entropy
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         return self.backend.linear(hidden, self.head, out)

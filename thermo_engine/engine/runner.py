@@ -1,54 +1,40 @@
-"""Owns the KV cache's memory, and launches one plan through the decoder and the sampler."""
+"""Owns the device's memory, and launches a scheduled step through the decoder and the sampler."""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from thermo_engine.engine.batch import ScheduledStep
+from thermo_engine.engine.costs import CostModel
 from thermo_engine.engine.decoder import Decoder
-from thermo_engine.engine.graphs import Graphs
 from thermo_engine.engine.pages import PagePool
-from thermo_engine.engine.request import Drawn
 from thermo_engine.errors import InputError, ThermoError
 from thermo_engine.kernels import transfer
 from thermo_engine.kernels.machine import usable_memory
-from thermo_engine.kernels.plan import Plan
+from thermo_engine.kernels.step import Floats, SlotArrays
 
 IDLE_BYTES = 128 << 20  # How far the prefix cache alone may grow the host's memory.
-WORKING_BYTES = 1536 << 20  # Left free on a GPU for activations, graphs and cuBLAS.
-
-
-@dataclass(frozen=True)
-class Flight:
-    """A step that the device may still be computing."""
-
-    logits: Tensor
-    entropy: Tensor | None  # [outputs, layers, heads]
-    table: Callable[[], Tensor]  # A row for each draw: the fields of `Drawn`, then top ids, then top log-probabilities.
-    top: int
-
-    def drawn(self) -> list[Drawn]:
-        rows, top = self.table().tolist(), self.top
-        if not top:
-            return [Drawn(int(token), *measures) for token, *measures in rows]
-        tops = (list(zip(map(int, row[-2 * top : -top]), row[-top:], strict=True)) for row in rows)
-        return [Drawn(int(row[0]), *row[1 : -2 * top])._replace(top=best) for row, best in zip(rows, tops, strict=True)]
+WORKING_BYTES = 1536 << 20  # Left free on a GPU for activations, graphs, the slots' tables and cuBLAS.
+# The logits of 1,024 rows would take 0.6 GB from the cache. At this many, a GPU's matmul no longer waits for weights.
+DRAWS_AT_ONCE = 256
 
 
 class Runner:
+    """The weights, the KV cache and the device's copy of the slots."""
+
     def __init__(self, decoder: Decoder[Any, Any], cache_bytes: int | None) -> None:
         config, backend = decoder.config, decoder.backend
         self.decoder = decoder
         self.backend = backend
-        self.watch: Callable[[Plan], None] | None = None  # Shown each plan before it runs.
+        self.costs = CostModel.of(config, backend.dtype.itemsize, backend.bytes_per_second, backend.flops_per_second)
         # Reused, since fresh memory for each step's logits would cost a CPU as much as sampling from them.
-        self._logits = torch.empty(backend.most_traces, config.vocab, dtype=torch.float32, device=backend.device)
-        self._last_tokens = self._logits.new_empty(0)  # The previous step's draws.
+        self._logits = torch.empty(DRAWS_AT_ONCE, config.vocab, dtype=torch.float32, device=backend.device)
 
         page = math.prod(backend.page_shape(config.kv_heads, config.head_dim))
         self.page_bytes = config.layers * page * backend.cache_dtype.itemsize
@@ -62,49 +48,60 @@ class Runner:
             self._cache = backend.new_cache(config.layers, pages, config.kv_heads, config.head_dim)
         except (OSError, OverflowError, RuntimeError) as error:
             raise InputError(f"--kv-cache of {size:,} bytes does not fit on {backend.device}; lower it") from error
-        self._layer_caches = self._cache.unbind()
         on_host = backend.device.type == "cpu"
         self.pool = PagePool(pages, backend.page_size, IDLE_BYTES // self.page_bytes if on_host else None)
+
+        max_pages = min(self.pool.pages_for(config.max_positions), pages)
+        self.slots = SlotArrays(backend.max_traces, max_pages, config.layers, config.heads)
+        self._state = backend.new_state(self.slots, config, pages)
         with backend.active():
-            self.graphs = Graphs(decoder, self._layer_caches)
+            self._forward = backend.compile(partial(decoder.forward, caches=self._cache.unbind()), self._state)
 
-    def launch(self, plan: Plan) -> Flight:
-        """Nothing in it waits for the device."""
-        backend, outputs = self.backend, len(plan.outputs)
-        if self.watch:
-            self.watch(plan)
+    def launch(self, step: ScheduledStep) -> Callable[[], Floats]:
+        """Nothing in it waits for the device. The function that it returns does, and gives a row for each draw.
+
+        The columns are the token, its log-probability and the decoding entropy. If the step has attention entropy or
+        top log-probabilities, the former follows, then the top ids, then their log-probabilities.
+        """
+        backend, state, draws = self.backend, self._state, len(step.slots)
         with memory_advice(), backend.active():
-            backend.copy_pages(self._cache, plan.copies)
-            hidden, entropy = self._forward(plan)
-            if outputs < len(plan.tokens):
-                hidden = hidden[transfer.upload(plan.outputs, backend.device)]
-            logits = self.decoder.logits(hidden, self._logits[:outputs] if outputs <= len(self._logits) else None)
-            columns = [backend.sample(logits, plan.draws)]
-            self._last_tokens = columns[0][:, 0]
-
-            rows, top = plan.draws.integers[:, 0], min(plan.top_logprobs, logits.shape[1])
+            state.update(step.rows)
+            if step.copies:
+                backend.copy_pages(self._cache, step.copies)
+                backend.copy_pages(state.cached_tokens[None], step.copies)
+            hidden, entropy = self._forward(step.rows)
+            if not draws:
+                return lambda: np.zeros((0, 3), np.float32)
+            if len(step.outputs) < len(step.rows.tokens):
+                hidden = hidden[transfer.upload(step.outputs, backend.device)]
             if entropy is not None:
-                entropy = entropy.transpose(0, 1)[transfer.upload(plan.outputs, backend.device)]
-                columns.append(entropy.double().mean((1, 2)).float()[transfer.upload(rows, backend.device), None])
-            if top:
-                best = logits.log_softmax(-1).topk(top)
-                columns.append(torch.cat([best.indices.float(), best.values], 1)[transfer.upload(rows, backend.device)])
-            return Flight(logits, entropy, transfer.download(torch.cat(columns, 1) if columns[1:] else columns[0]), top)
+                entropy = entropy.transpose(0, 1)[transfer.upload(step.outputs, backend.device)]
+            results = [self._sample(step, first, hidden, entropy) for first in range(0, draws, DRAWS_AT_ONCE)]
+            return transfer.download(torch.cat(results) if len(results) > 1 else results[0])
 
-    def _forward(self, plan: Plan) -> tuple[Tensor, Tensor | None]:
-        replay = self.graphs.prepare(plan)
-        step = replay.step if replay else self.backend.prepare(plan, self.decoder.config)
-        if len(unknown := np.flatnonzero(plan.tokens < 0)):
-            drawn = self._last_tokens.clamp(min=0)  # A failed draw's row is thrown away.
-            if np.array_equal(~plan.tokens, np.arange(len(drawn))):  # As in most steps, which saves three launches.
-                step.tokens[: len(drawn)] = drawn
-            else:
-                rows, draws = transfer.upload(np.stack([unknown, ~plan.tokens[unknown]]), self.backend.device)
-                step.tokens[rows] = drawn[draws].int()
-        if replay:
-            return replay.run()[: len(plan.tokens)], None
-        entropy = torch.empty_like(step.tau) if plan.attention_top else None
-        return self.decoder.forward(step, self._layer_caches, entropy), entropy
+    def _sample(self, step: ScheduledStep, first_draw: int, hidden: Tensor, entropy: Tensor | None) -> Tensor:
+        """Some of the step's draws. `hidden` and `entropy` [outputs, layers, heads] have a row for each output."""
+        table = step.draws.table[first_draw : first_draw + DRAWS_AT_ONCE]
+        first, end = int(table[0, 0]), int(table[-1, 0]) + 1
+        if first:
+            table = table.copy()
+            table[:, 0] -= first
+        logits = self.decoder.logits(hidden[first:end], self._logits[: end - first])
+        sampled = self._state.sampled[first_draw : first_draw + len(table)]
+        self.backend.sample(logits, step.draws._replace(table=table), self._state, sampled)
+        for reader, position, outputs in step.readings:
+            if (low := max(outputs.start, first)) < (high := min(outputs.stop, end)):
+                own_entropy = None if entropy is None else entropy[low:high]
+                reader(position + low - outputs.start, logits[low - first : high - first], own_entropy)
+        if entropy is None and not step.top_logprobs:
+            return sampled
+
+        mean = logits.new_zeros(len(logits)) if entropy is None else entropy[first:end].double().mean((1, 2)).float()
+        measures = [mean[:, None]]
+        if step.top_logprobs:
+            best = logits.log_softmax(-1).topk(min(step.top_logprobs, logits.shape[1]))
+            measures += [best.indices.float(), best.values]
+        return torch.cat([sampled, torch.cat(measures, 1)[transfer.upload(table[:, 0], logits.device)]], 1)
 
 
 _MEMORY_ADVICE = "lower --kv-cache, use --dtype bfloat16 or a smaller model, or stop other programs on the device"

@@ -1,76 +1,106 @@
-"""A run of tokens and its pages, shared by all the traces that have not yet parted."""
+"""What the engine is asked for: a `Request` for each prompt, and a `Sequence` for each of its traces."""
 
-from array import array
+import hashlib
+import itertools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
-from thermo_engine.engine.pages import PagePool
-from thermo_engine.engine.request import LiveTrace, Request
-from thermo_engine.engine.tau import digest
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-UNKNOWN = -1  # Stands for a last token that the device has drawn and the host has not yet seen.
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+Tokens = NDArray[np.int32]
+
+
+@dataclass(frozen=True, eq=False)
+class TauMap:
+    """An attention temperature for each layer and query head."""
+
+    values: NDArray[np.float32]  # [layers, heads]
+    key: bytes  # Equal for equal maps, and empty for the map that changes nothing.
+
+    @classmethod
+    def filled(cls, tau: ArrayLike, layers: int, heads: int) -> "TauMap":
+        values = np.broadcast_to(np.asarray(tau, np.float32), (layers, heads))
+        return cls(values, b"" if (values == 1).all() else digest(values.tobytes()))
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How a request's tokens are drawn, and what is measured beside them."""
+
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    measure: bool = False  # Whether log-probabilities and decoding entropies are wanted.
+    attention_top: int = 0  # The K of attention entropy, or 0 for none.
+    top_logprobs: int = 0
+
+
+class Budget(Protocol):
+    """A rule that looks at a reply once it has `due` tokens, and may force the next ones."""
+
+    due: int | None
+
+    def check(self, reply: Tokens) -> list[int]:
+        """Returns the tokens to force, and moves `due` on, or to None."""
+
+
+@dataclass(eq=False)
+class Request:
+    """What the traces of one prompt have in common."""
+
+    prompt: Tokens
+    tau_start: int  # The first position whose query feels τ.
+    max_tokens: int
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    stop_ids: frozenset[int] = frozenset()
+    caller: Hashable = None  # Callers share the engine fairly, and each gets its own requests' outputs.
+    streamed: bool = False  # Whether the caller is sent each step's tokens, or only the finished traces.
+    # Is given each run of positions that draws: the first position, its logits, and any attention entropy.
+    logits_reader: Callable[[int, Any, Any], None] | None = None
+    prefill_tokens: int = 0  # How many prompt positions have been computed.
+    serial: int = field(default_factory=itertools.count().__next__)
 
 
 @dataclass(eq=False)
 class Sequence:
-    """All of a request's traces begin as one sequence. It forks where their τ or their sampled tokens first differ."""
+    """One trace. While it has a slot, the batch owns its `tokens` and `forced`, and gives them back when it leaves."""
 
     request: Request
-    traces: list[LiveTrace]
-    tokens: "array[int]"
-    pages: "array[int]" = field(default_factory=lambda: array("i"))
-    computed: int = 0  # How many tokens have their keys and values in `pages`.
-    _keys: list[bytes] = field(default_factory=list)
+    tau: TauMap
+    index: int = 0  # Among its request's traces.
+    temperature: float = 0.0
+    rng_key: int = 0  # A signed 64-bit number.
+    forced: list[int] = field(default_factory=list)  # Tokens to take next, in place of sampling.
+    budget: Budget | None = None
+    tokens: Tokens = field(init=False)  # The prompt, and then the reply.
+    slot: int | None = None
+    finish_reason: FinishReason | None = None
+    _page_keys: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.tokens = self.request.prompt
 
     @property
-    def generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+    def reply(self) -> Tokens:
+        return self.tokens[len(self.request.prompt) :]
 
-    @property
-    def end(self) -> int:
-        """How far it can be computed for all its traces at once."""
-        first = self.traces[0].tau.key
-        if len(self.traces) > 1 and any(trace.tau.key != first for trace in self.traces):
-            return min(len(self.tokens), self.request.start)
-        return len(self.tokens)
+    def page_keys(self, tokens: Tokens, page_size: int) -> list[bytes]:
+        """The identity of each page that `tokens` fill: its tokens and τ, and those of every page before it."""
+        keys, tau, start = self._page_keys, self.tau.key, self.request.tau_start
+        for first in range(len(keys) * page_size, len(tokens) - page_size + 1, page_size):
+            applied = b"%d:%b" % (max(start, first), tau) if tau and start < first + page_size else b""
+            keys.append(digest(keys[-1] if keys else b"", tokens[first : first + page_size].tobytes(), applied))
+        return keys[: len(tokens) // page_size]
 
-    def copy_for(self, traces: list[LiveTrace]) -> "Sequence":
-        """The caller holds the pages once more."""
-        return Sequence(self.request, traces, self.tokens[:], self.pages[:], self.computed, self._keys[:])
 
-    def release(self, pool: PagePool) -> None:
-        pool.release(self.pages)
-        del self.pages[:]
-        self.computed = 0
-
-    def keys_ahead(self, size: int) -> list[bytes]:
-        """Of the pages that it could yet take from the prefix cache: none with a token whose logits are wanted."""
-        reusable = 0 if self.request.reader else min(self.end, len(self.tokens) - 1)
-        return [self._key(page, size) for page in range(self.computed // size, reusable // size)]
-
-    def reuse_cached_pages(self, pool: PagePool) -> None:
-        found = array("i")
-        for key in self.keys_ahead(pool.page_size):
-            if (page := pool.find(key)) is None:
-                break
-            found.append(page)
-        if found:
-            full = self.computed // pool.page_size
-            pool.hold(found)
-            pool.release(self.pages[full:])
-            self.pages[full:] = found
-            self.computed = len(self.pages) * pool.page_size
-
-    def offer_pages(self, pool: PagePool, begin: int, end: int) -> None:
-        """Gives the prefix cache the pages that tokens [begin, end) have filled."""
-        for page in range(begin // pool.page_size, end // pool.page_size):
-            pool.remember(self._key(page, pool.page_size), self.pages[page])
-
-    def _key(self, page: int, size: int) -> bytes:
-        """The identity of a full page before `end`: its tokens and τ, and those of every page before it."""
-        tau, start = self.traces[0].tau.key, self.request.start
-        while len(self._keys) <= page:
-            first = len(self._keys) * size
-            felt = b"%d:%b" % (max(start, first), tau) if tau and start < first + size else b""
-            before = self._keys[-1] if self._keys else b""
-            self._keys.append(digest(before, self.tokens[first : first + size].tobytes(), felt))
-        return self._keys[page]
+def digest(*parts: bytes) -> bytes:
+    """A hash strong enough to stand for its parts, in the prefix cache and in random keys."""
+    hashed = hashlib.blake2b(digest_size=16)
+    for part in parts:
+        hashed.update(len(part).to_bytes(8, "little"))
+        hashed.update(part)
+    return hashed.digest()

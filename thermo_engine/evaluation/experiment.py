@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from thermo_engine.api.setup import Setup
+from thermo_engine.api.config import EngineConfig
 from thermo_engine.evaluation.problems import GradedTask
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experiment(Setup):
+class Experiment(EngineConfig):
     benchmark: str | os.PathLike[str]
     model: str | os.PathLike[str]
     out: str | os.PathLike[str] | None

@@ -13,7 +13,7 @@ from thermo_engine.evaluation.writer import RunWriter
 from thermo_engine.workers import open_engines
 
 if TYPE_CHECKING:
-    from thermo_engine.api.host import Host
+    from thermo_engine.api.engine import EngineClient
     from thermo_engine.workers.pool import WorkerPool
 
 
@@ -55,7 +55,7 @@ def run_experiment(experiment: Experiment, watcher: Watcher) -> RunFolder:
 
 
 def make_traces(
-    engine: "Host | WorkerPool", work: list[Work], watcher: Watcher, is_code: bool
+    engine: "EngineClient | WorkerPool", work: list[Work], watcher: Watcher, is_code: bool
 ) -> Iterator[dict[str, Any]]:
     """The rows of traces.jsonl, as they end. It touches no file, so it can run wherever the engine does."""
     by_id = {item.job.id: item for item in work}
@@ -80,7 +80,7 @@ def make_traces(
             watcher.advanced(piece)
 
 
-def _check_cache(engine: "Host | WorkerPool", work: list[Work]) -> None:
+def _check_cache(engine: "EngineClient | WorkerPool", work: list[Work]) -> None:
     """A small cache would cut traces short, and results would then depend on the memory that happened to be free."""
     capacity, longest = engine.capacity, max(len(item.job.tokens) + item.job.max_tokens for item in work)
     if longest > capacity.tokens:

@@ -1,16 +1,19 @@
+from collections.abc import Callable
+
 from numpy import ndarray
 
 SIDE: int
 
 def instruction_sets() -> list[str]: ...
 
-class Rows:
-    def __init__(self, positions: ndarray, sequences: ndarray, tables: ndarray, /) -> None: ...
-    def assign(self, other: Rows, /) -> None: ...
+class Graph: ...
 
 class Cpu:
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
     def pack(self, weight: ndarray, columns: ndarray, matrix: ndarray, /) -> None: ...
+    def store_tokens(
+        self, tokens: ndarray, positions: ndarray, slots: ndarray, tables: ndarray, sampled: ndarray, cached: ndarray, /
+    ) -> None: ...
     def unpack(self, matrix: ndarray, columns: ndarray, out: ndarray, /) -> None: ...
     def linear(self, x: ndarray, matrix: ndarray, bias: ndarray | None, gated: bool, out: ndarray, /) -> None: ...
     def add_norm(
@@ -25,17 +28,41 @@ class Cpu:
         k_norm: ndarray | None,
         norm_first: bool,
         eps: float,
-        rows: Rows,
+        positions: ndarray,
+        slots: ndarray,
+        tables: ndarray,
         cache: ndarray,
         q: ndarray,
         /,
     ) -> None: ...
     def attend(
-        self, q: ndarray, tau: ndarray, rows: Rows, cache: ndarray, out: ndarray, top: int, entropy: ndarray | None, /
+        self,
+        q: ndarray,
+        tau: ndarray,
+        gains: ndarray,
+        positions: ndarray,
+        slots: ndarray,
+        tables: ndarray,
+        cache: ndarray,
+        out: ndarray,
+        top: int,
+        entropy: ndarray | None,
+        /,
     ) -> None: ...
     def sample(
-        self, logits: ndarray, integers: ndarray, reals: ndarray, seen: ndarray, measure: bool, out: ndarray, /
+        self,
+        logits: ndarray,
+        draws: ndarray,
+        integers: ndarray,
+        reals: ndarray,
+        tables: ndarray,
+        cached: ndarray,
+        measure: bool,
+        out: ndarray,
+        /,
     ) -> None: ...
+    def record(self, compute: Callable[[], object], /) -> Graph: ...
+    def replay(self, graph: Graph, rows: int, /) -> None: ...
     def multiply_idly(self, rounds: int, narrow: bool, /) -> float: ...
     def add_up(self, values: ndarray, /) -> None: ...
     def seconds(self) -> dict[str, float]: ...

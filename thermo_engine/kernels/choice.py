@@ -10,12 +10,10 @@ from typing import Any
 
 import torch
 
-from thermo_engine.checkpoint import ModelConfig
 from thermo_engine.errors import InputError, ThermoError
 from thermo_engine.kernels.interface import Backend
 from thermo_engine.kernels.machine import usable_cores
 from thermo_engine.kernels.reference import ReferenceBackend
-from thermo_engine.kernels.selfcheck import require_sound_kernels
 
 _OTHERWISE = "or use the slow --backend reference"
 
@@ -26,13 +24,6 @@ class Choice:
 
     device: torch.device
     make: Callable[[torch.dtype], Backend[Any, Any]]
-
-    def open(self, dtype: torch.dtype, config: ModelConfig) -> Backend[Any, Any]:
-        backend = self.make(dtype)
-        backend.accept(config)
-        if self.device.type == "cuda" and not isinstance(backend, ReferenceBackend):
-            require_sound_kernels(backend, config, describe_gpu(self.device))
-        return backend
 
 
 def choose_backend(name: str, device_name: str, threads: int | None = None) -> Choice:

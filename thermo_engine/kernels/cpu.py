@@ -4,42 +4,42 @@ No torch arithmetic runs in a step, since torch's threads would then spin on the
 """
 
 import contextlib
+import functools
 import math
 import mmap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import cast
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from thermo_engine.checkpoint import ModelConfig
 from thermo_engine.kernels import _cpu
-from thermo_engine.kernels.interface import Backend, Projection, QKNorm, Step, rotation
-from thermo_engine.kernels.plan import Draws, Floats, Plan
-from thermo_engine.kernels.recording import Recording
+from thermo_engine.kernels.interface import Backend, Hidden, Projection, QKNorm, Step
+from thermo_engine.kernels.state import DeviceState
+from thermo_engine.kernels.step import Draws, Floats, Rows
 
 SIDE = _cpu.SIDE
 _ROOM = 1 << 25  # Weights in one mapping.
+# Typical of one core in the kernels. Several cores soon use all of the memory's bandwidth.
+_CORE_FLOPS = {"avx512_bf16": 200e9, "avx512": 130e9, "avx2": 75e9, "neon": 50e9, "portable": 20e9}
+_CORE_BANDWIDTH, _MAX_BANDWIDTH = 12e9, 100e9
 
 
 @dataclass(frozen=True)
 class Packed:
+    """A matrix in the blocks that the kernels read."""
+
     blocks: np.ndarray
     bias: Floats | None
     inputs: int
     outputs: int
 
 
-@dataclass(frozen=True)
-class CpuStep(Step):
-    rows: _cpu.Rows
+class CpuBackend(Backend[Packed, Step]):
+    """The kernels of one instruction set, on a pool of threads."""
 
-
-class CpuBackend(Backend[Packed, CpuStep]):
     page_size = SIDE
-    captures_any_size = True
     native: _cpu.Cpu
 
     def __init__(self, instruction_set: str, dtype: torch.dtype, threads: int) -> None:
@@ -48,7 +48,9 @@ class CpuBackend(Backend[Packed, CpuStep]):
         self.native = _cpu.Cpu(instruction_set, threads)
         self._stored = torch.float32 if dtype == torch.float32 else torch.int16  # NumPy has no bfloat16.
         self._room = np.empty(0)
-        self._in_place: dict[tuple[int, ModelConfig], CpuStep] = {}  # Only the latest.
+        self._recorded_outputs: dict[tuple[str, tuple[int, ...]], Floats] | None = None
+        self.flops_per_second = threads * _CORE_FLOPS[instruction_set]
+        self.bytes_per_second = min(threads * _CORE_BANDWIDTH, _MAX_BANDWIDTH)
 
     def pack(self, *parts: Projection) -> Packed:
         sizes = [len(weight) for weight, _ in parts]
@@ -96,42 +98,47 @@ class CpuBackend(Backend[Packed, CpuStep]):
         for source, target in copies:
             layers[:, target] = layers[:, source]
 
-    def prepare(self, plan: Plan, config: ModelConfig) -> CpuStep:
-        rows = _cpu.Rows(plan.positions, plan.sequences, plan.tables)
-        tokens, tau = torch.from_numpy(plan.tokens), torch.from_numpy(plan.tau)
-        return CpuStep(tokens, tau, *rotation(plan.positions, config.rope), plan.attention_top, rows)
+    def prepare(self, rows: Rows, state: DeviceState) -> Step:
+        tokens, positions, slots = torch.from_numpy(np.array(rows[:3], np.int32))
+        return Step(tokens, positions, slots, torch.from_numpy(rows.gains), rows.attention_top, state)
 
-    def prepare_in_place(self, plan: Plan, config: ModelConfig, rows: int) -> CpuStep:
-        if (rows, config) not in self._in_place:
-            tokens, tau = np.zeros(rows, np.int32), np.ones((config.layers, rows, config.heads), np.float32)
-            blank = replace(plan, tokens=tokens, positions=tokens, sequences=tokens, tables=tokens[:1, None], tau=tau)
-            self._in_place = {(rows, config): self.prepare(blank, config)}
-        kept = self._in_place[rows, config]
-        if len(plan.tokens):
-            step = self.prepare(plan, config)
-            kept.rows.assign(step.rows)
-            for name in ("tokens", "tau", "cos", "sin"):
-                getattr(kept, name).numpy()[...] = getattr(step, name).numpy()
-        return kept
+    def compile(self, forward: Callable[[Step], Hidden], state: DeviceState) -> Callable[[Rows], Hidden]:
+        """The calls are recorded once, on buffers for the largest step, and replay over any number of rows.
 
-    def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        kernels, recording = self.native, Recording(self.native)
-        self.native = cast(_cpu.Cpu, recording)
-        try:
-            out = compute()
-        finally:
-            self.native = kernels
+        Between two kernels the weights sweep Python out of the caches, so the decoder's own lines would take a third
+        of a lone trace's step.
+        """
+        indices, gains = np.zeros((3, self.max_rows), np.int32), np.zeros(self.max_rows, np.float32)
 
-        def replay() -> Tensor:
-            recording.replay()
-            return out
+        @functools.lru_cache(maxsize=2)
+        def graph_for(attention_top: int) -> tuple[_cpu.Graph, Hidden]:
+            tokens, positions, slots = torch.from_numpy(indices)
+            step, results = Step(tokens, positions, slots, torch.from_numpy(gains), attention_top, state), []
+            self._recorded_outputs = {}
+            try:
+                return self.native.record(lambda: results.append(forward(step))), results[0]
+            finally:
+                self._recorded_outputs = None
+
+        def replay(rows: Rows) -> Hidden:
+            graph, hidden = graph_for(rows.attention_top)
+            count = len(rows.tokens)
+            indices[0, :count], indices[1, :count], indices[2, :count], gains[:count] = rows[:4]
+            self.native.replay(graph, count)
+            return hidden
 
         return replay
 
     def _output(self, operation: str, *shape: int) -> Floats:
-        if isinstance(self.native, Recording):
-            return self.native.output(operation, shape)
-        return np.empty(shape, np.float32)
+        """In a graph all layers share it: the decoder is done with an operation's result before it asks for another."""
+        out = np.empty(shape, np.float32)
+        return out if self._recorded_outputs is None else self._recorded_outputs.setdefault((operation, shape), out)
+
+    def store_tokens(self, step: Step) -> None:
+        state = step.state
+        self.native.store_tokens(
+            step.tokens.numpy(), *_paging(step), state.sampled.numpy(), state.cached_tokens.numpy()
+        )
 
     def embed(self, tokens: Tensor, matrix: Packed) -> Tensor:
         out = self._output("embed", tokens.shape[0], matrix.inputs)
@@ -153,22 +160,26 @@ class CpuBackend(Backend[Packed, CpuStep]):
         self.native.linear(x.numpy(), matrix.blocks, matrix.bias, True, y)
         return torch.from_numpy(y)
 
-    def rotate_and_store(self, qkv: Tensor, norm: QKNorm | None, step: CpuStep, cache: Tensor) -> Tensor:
-        cos, sin = step.cos.numpy(), step.sin.numpy()
-        q = self._output("rotate", len(cos), step.tau.shape[2], 2 * cos.shape[1])
+    def rotate_and_store(self, qkv: Tensor, norm: QKNorm | None, step: Step, cache: Tensor) -> Tensor:
+        cos, sin = step.state.cos.numpy(), step.state.sin.numpy()
+        q = self._output("rotate", len(qkv), step.state.taus.shape[2], 2 * cos.shape[1])
         norms: tuple[Floats | None, Floats | None, bool, float] = (None, None, False, 0.0)
         if norm:
             norms = norm.q.numpy(), norm.k.numpy(), norm.before_rope, norm.eps
-        self.native.rotate_and_store(qkv.numpy(), cos, sin, *norms, step.rows, cache.numpy(), q)
+        self.native.rotate_and_store(qkv.numpy(), cos, sin, *norms, *_paging(step), cache.numpy(), q)
         return torch.from_numpy(q)
 
-    def attend(self, q: Tensor, tau: Tensor, step: CpuStep, cache: Tensor, entropy: Tensor | None = None) -> Tensor:
+    def attend(self, q: Tensor, tau: Tensor, step: Step, cache: Tensor, entropy: Tensor | None = None) -> Tensor:
         out = self._output("attend", *q.shape)
         measures = (0, None) if entropy is None else (step.attention_top, entropy.numpy())
-        self.native.attend(q.numpy(), tau.numpy(), step.rows, cache.numpy(), out, *measures)
+        self.native.attend(q.numpy(), tau.numpy(), step.gains.numpy(), *_paging(step), cache.numpy(), out, *measures)
         return torch.from_numpy(out.reshape(len(out), -1))
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        out = np.empty((len(draws.integers), 3), np.float32)
-        self.native.sample(logits.numpy(), draws.integers, draws.reals, draws.seen, draws.measure, out)
-        return torch.from_numpy(out)
+    def sample(self, logits: Tensor, draws: Draws, state: DeviceState, out: Tensor) -> None:
+        settings = state.host.integers, state.host.reals, state.host.tables, state.cached_tokens.numpy()
+        self.native.sample(logits.numpy(), draws.table, *settings, draws.measure, out.numpy())
+
+
+def _paging(step: Step) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """What a kernel needs to find each row's pages."""
+    return step.positions.numpy(), step.slots.numpy(), step.state.tables.numpy()

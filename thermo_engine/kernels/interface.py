@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from thermo_engine.checkpoint import ModelConfig, Rope
-from thermo_engine.kernels.plan import Draws, Plan
+from thermo_engine.checkpoint import ModelConfig
+from thermo_engine.kernels.state import DeviceState
+from thermo_engine.kernels.step import Draws, Rows, SlotArrays
 
 if TYPE_CHECKING:
     from thermo_engine.kernels._cpu import Cpu
@@ -29,15 +29,18 @@ class QKNorm:
 
 @dataclass(frozen=True)
 class Step:
-    """A plan on the device. Each back end adds what its attention needs to know about the rows."""
+    """`Rows` on the device, and the tables that they index. A back end may add what its attention needs."""
 
     tokens: Tensor  # int32 [rows]
-    tau: Tensor  # float32 [layers, rows, heads]
-    cos: Tensor  # float32 [rows, head_dim / 2]
-    sin: Tensor
+    positions: Tensor  # int32 [rows]
+    slots: Tensor  # int32 [rows]
+    gains: Tensor  # float32 [rows]
     attention_top: int
+    state: DeviceState
 
 
+# The last hidden states [rows, hidden], and the attention entropy [layers, rows, heads] if it was asked for.
+Hidden = tuple[Tensor, Tensor | None]
 MatrixT = TypeVar("MatrixT")
 StepT = TypeVar("StepT", bound=Step)
 
@@ -52,17 +55,22 @@ class Backend(ABC, Generic[MatrixT, StepT]):
     name: str
     page_size = 16
     step_tokens = 512  # The most prefill tokens in one step.
-    most_traces = 256  # The most traces that run at once.
+    max_traces = 256  # The number of slots.
     busy_traces = 24  # With fewer traces than this, arithmetic units idle while the weights are read.
     overlaps = False  # Whether the device computes while the host goes on.
-    graph_sizes: tuple[int, ...] = ()  # The numbers of rows for which a step can be captured and replayed.
-    captures_any_size = False  # Instead of those: capturing is so quick that it is done whenever the number changes.
+    # Typical rates for this kind of device. They steer admission and drafting, and never change a token.
+    bytes_per_second, flops_per_second = 25e9, 130e9
     native: "Cpu | None" = None  # The C++ kernels, if it runs on them.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
         self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+
+    @property
+    def max_rows(self) -> int:
+        """In one step. Decoding traces and their drafts together never have more rows than there are slots."""
+        return self.step_tokens + self.max_traces
 
     # Loading
 
@@ -90,6 +98,17 @@ class Backend(ABC, Generic[MatrixT, StepT]):
         shape = layers, pages, *self.page_shape(kv_heads, head_dim)
         return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
 
+    def new_state(self, host: SlotArrays, config: ModelConfig, pages: int) -> DeviceState:
+        mirrored = self.overlaps or self.device.type != "cpu"
+        return DeviceState(host, config, pages, self.page_size, self.max_rows, self.device, mirrored)
+
+    def compile(self, forward: Callable[[StepT], Hidden], state: DeviceState) -> Callable[[Rows], Hidden]:
+        """A function that runs `forward` over a step's rows. A tuned back end replays it from a graph.
+
+        The results may have padding after the rows, and are valid until the next call.
+        """
+        return lambda rows: forward(self.prepare(rows, state))
+
     # Once per step
 
     def active(self) -> contextlib.AbstractContextManager[object]:
@@ -97,29 +116,30 @@ class Backend(ABC, Generic[MatrixT, StepT]):
         return contextlib.nullcontext()
 
     def copy_pages(self, cache: Tensor, copies: Sequence[tuple[int, int]]) -> None:
+        """Copies (from, to) in order, along the second dimension."""
         for source, target in copies:
             cache[:, target] = cache[:, source]
 
     @abstractmethod
-    def prepare(self, plan: Plan, config: ModelConfig) -> StepT: ...
+    def prepare(self, rows: Rows, state: DeviceState) -> StepT:
+        """The rows in new buffers on the device."""
 
-    def prepare_in_place(self, plan: Plan, config: ModelConfig, rows: int) -> StepT | None:
-        """For graphs: the plan padded to `rows`, always in the same buffers. None if it does not fit them."""
-        raise NotImplementedError
+    @abstractmethod
+    def store_tokens(self, step: StepT) -> None:
+        """Fills in the tokens that stand for the previous step's draws, and writes all to `state.cached_tokens`.
 
-    def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """For graphs: a function that repeats the device's part of `compute`."""
-        raise NotImplementedError
+        A failed draw becomes token 0. The host throws that row's results away.
+        """
 
     @abstractmethod
     def embed(self, tokens: Tensor, matrix: MatrixT) -> Tensor:
         """The matrix's rows for these tokens: float32 [rows, hidden]."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        """float32 [draws, 3]: the token, its log-probability and the entropy, the last two only if `draws.measure`.
+    def sample(self, logits: Tensor, draws: Draws, state: DeviceState, out: Tensor) -> None:
+        """Fills `out` [draws, 3] with the token, and if `draws.measure` with its log-probability and the entropy.
 
-        Both are the model's own, before penalty, temperature and truncation. Logits that are not all finite give -1.
+        Both are the model's own, before penalty, temperature and truncation.
         """
 
     # Once or more per layer. `cache` is that layer's part.
@@ -144,13 +164,5 @@ class Backend(ABC, Generic[MatrixT, StepT]):
     def attend(self, q: Tensor, tau: Tensor, step: StepT, cache: Tensor, entropy: Tensor | None = None) -> Tensor:
         """softmax(q·k / (τ·√d)) v over each row's own past: [rows, heads × head_dim].
 
-        `tau` is float32 [rows, heads]. `entropy`, of the same shape, is filled if given, by `step.attention_top`.
+        `tau` is this layer's float32 [slots, heads]. `entropy` [rows, heads] is filled if given.
         """
-
-
-def rotation(positions: np.ndarray, rope: Rope) -> tuple[Tensor, Tensor]:
-    """RoPE's cos and sin, float32 [rows, head_dim / 2]. Angles are rounded to float32, as they were in training."""
-    distinct, rows = np.unique(positions, return_inverse=True)  # The traces of a sweep are mostly in step.
-    angles = np.outer(distinct.astype(np.float32), np.array(rope.inverse_frequencies, np.float32)).astype(np.float64)
-    cos, sin = ((wave(angles) * rope.attention_factor).astype(np.float32)[rows] for wave in (np.cos, np.sin))
-    return torch.from_numpy(cos), torch.from_numpy(sin)

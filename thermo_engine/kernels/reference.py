@@ -3,27 +3,22 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from thermo_engine.checkpoint import ModelConfig
-from thermo_engine.kernels.interface import Backend, Projection, QKNorm, Step, rotation
-from thermo_engine.kernels.plan import Draws, Plan
+from thermo_engine.kernels.interface import Backend, Projection, QKNorm, Step
+from thermo_engine.kernels.state import DeviceState
+from thermo_engine.kernels.step import FAILED, NOT_FORCED, Draws, Rows
 from thermo_engine.kernels.transfer import upload
 
 _QUERIES_AT_ONCE, _OUTPUTS_AT_ONCE = 32, 16384  # So that float32 scores and weights need little memory.
 
 
-@dataclass(frozen=True)
-class ReferenceStep(Step):
-    positions: Tensor  # [rows]
-    sequences: Tensor  # [rows]
-    tables: Tensor  # [sequences, pages]
+class ReferenceBackend(Backend[Projection, Step]):
+    """It runs on any device, with no graphs."""
 
-
-class ReferenceBackend(Backend[Projection, ReferenceStep]):
     name = "reference"
 
     def pack(self, *parts: Projection) -> Projection:
@@ -42,12 +37,19 @@ class ReferenceBackend(Backend[Projection, ReferenceStep]):
                 matmul.allow_tf32 = False
             yield
 
-    def prepare(self, plan: Plan, config: ModelConfig) -> ReferenceStep:
-        tokens, tau, *rows = (
-            upload(x, self.device) for x in (plan.tokens, plan.tau, plan.positions, plan.sequences, plan.tables)
-        )
-        cos, sin = (x.to(self.device) for x in rotation(plan.positions, config.rope))
-        return ReferenceStep(tokens, tau, cos, sin, plan.attention_top, *rows)
+    def prepare(self, rows: Rows, state: DeviceState) -> Step:
+        tokens, positions, slots = (upload(values.astype(np.int32), self.device) for values in rows[:3])
+        return Step(tokens, positions, slots, upload(rows.gains, self.device), rows.attention_top, state)
+
+    def store_tokens(self, step: Step) -> None:
+        pending = step.tokens < 0
+        step.tokens[pending] = step.state.sampled[~step.tokens[pending], 0].clamp(min=0).int()
+        step.state.cached_tokens[self._places(step)] = step.tokens
+
+    def _places(self, step: Step) -> tuple[Tensor, Tensor]:
+        """Each row's page, and its offset there."""
+        page_size = step.state.page_size
+        return step.state.tables[step.slots, step.positions // page_size], step.positions % page_size
 
     def embed(self, tokens: Tensor, matrix: Projection) -> Tensor:
         return matrix[0][tokens].float()
@@ -67,27 +69,27 @@ class ReferenceBackend(Backend[Projection, ReferenceStep]):
         gate, up = self.linear(x, matrix).chunk(2, dim=1)
         return torch.nn.functional.silu(gate) * up
 
-    def rotate_and_store(self, qkv: Tensor, norm: QKNorm | None, step: ReferenceStep, cache: Tensor) -> Tensor:
-        _, _, kv_heads, page_size, head_dim = cache.shape
+    def rotate_and_store(self, qkv: Tensor, norm: QKNorm | None, step: Step, cache: Tensor) -> Tensor:
+        _, _, kv_heads, _, head_dim = cache.shape
         q, k, v = qkv.unflatten(1, (-1, head_dim)).tensor_split([-2 * kv_heads, -kv_heads], dim=1)
         if norm and norm.before_rope:
             q, k = rms_norm(q, norm.q, norm.eps), rms_norm(k, norm.k, norm.eps)
         q, k = rotate(q, step), rotate(k, step)
         if norm and not norm.before_rope:
             q, k = rms_norm(q, norm.q, norm.eps), rms_norm(k, norm.k, norm.eps)
-        pages = step.tables[step.sequences, step.positions // page_size]
-        cache[pages, :, :, step.positions % page_size] = torch.stack([k, v], dim=1).to(cache.dtype)
+        pages, offsets = self._places(step)
+        cache[pages, :, :, offsets] = torch.stack([k, v], dim=1).to(cache.dtype)
         return q
 
-    def attend(
-        self, q: Tensor, tau: Tensor, step: ReferenceStep, cache: Tensor, entropy: Tensor | None = None
-    ) -> Tensor:
+    def attend(self, q: Tensor, tau: Tensor, step: Step, cache: Tensor, entropy: Tensor | None = None) -> Tensor:
         _, heads, head_dim = q.shape
         out = torch.empty_like(q)
-        for sequence in step.sequences.unique():
-            own = torch.nonzero(step.sequences == sequence)[:, 0]
+        tau = row_taus(tau, step)
+        for slot in step.slots.unique():
+            own = torch.nonzero(step.slots == slot)[:, 0]
             length = int(step.positions[own].max()) + 1
-            past = cache[step.tables[sequence]].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].float()
+            pages = step.state.tables[slot, : -(-length // cache.shape[3])]
+            past = cache[pages].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].float()
             k, v = past.repeat_interleave(heads // past.shape[1], dim=1)  # Each [heads, length, head_dim].
             for rows in own.split(_QUERIES_AT_ONCE):
                 scores = torch.einsum("rhd,hnd->rhn", q[rows], k) / (tau[rows, :, None] * head_dim**0.5)
@@ -98,21 +100,27 @@ class ReferenceBackend(Backend[Projection, ReferenceStep]):
                     entropy[rows] = entropy_of(scores.topk(min(step.attention_top, length)).values)
         return out.flatten(1)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        drawn = []
-        for integers, reals in zip(draws.integers.tolist(), draws.reals.tolist(), strict=True):
-            row, stream, position, top_k, token, seen_begin, seen_end = integers
-            temperature, top_p, min_p, penalty = reals
-            own = logits[row].double()
+    def sample(self, logits: Tensor, draws: Draws, state: DeviceState, out: Tensor) -> None:
+        for index, (output, slot, leader, position, token) in enumerate(draws.table.tolist()):
+            rng_key, top_k = state.integers[slot].tolist()
+            temperature, top_p, min_p, penalty = state.reals[slot].tolist()
+            own = logits[output].double()
             if not own.isfinite().all():
-                drawn.append((-1, 0.0, 0.0))
+                out[index] = out.new_tensor([FAILED, 0, 0])
                 continue
-            if token < 0:
-                scores, seen = own.clone(), draws.seen[seen_begin:seen_end].tolist()
-                scores[seen] = torch.where(own[seen] > 0, own[seen] / penalty, own[seen] * penalty)
-                token = choose(scores, temperature, top_k, top_p, min_p, stream, position)
-            drawn.append((token, float(own.log_softmax(0)[token]), float(entropy_of(own))))
-        return torch.tensor(drawn, dtype=torch.float32, device=self.device).reshape(-1, 3)
+            if token == NOT_FORCED:
+                scores = own.clone()
+                if penalty != 1:
+                    seen = state.cached_tokens[state.tables[leader]].flatten()[:position]
+                    scores[seen] = torch.where(own[seen] > 0, own[seen] / penalty, own[seen] * penalty)
+                token = choose(scores, temperature, top_k, top_p, min_p, rng_key, position)
+            out[index] = out.new_tensor([token, float(own.log_softmax(0)[token]), float(entropy_of(own))])
+
+
+def row_taus(tau: Tensor, step: Step) -> Tensor:
+    """[rows, heads]. A gain of 1 gives τ itself, which the formula could miss by a last bit."""
+    full, gains = tau[step.slots], step.gains[:, None]
+    return torch.where(gains == 1, full, 1 + gains * (full - 1))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -120,7 +128,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rotate(x: Tensor, step: Step) -> Tensor:
-    (first, second), cos, sin = x.chunk(2, dim=-1), step.cos[:, None], step.sin[:, None]
+    first, second = x.chunk(2, dim=-1)
+    cos, sin = step.state.cos[step.positions, None], step.state.sin[step.positions, None]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
@@ -130,7 +139,7 @@ def entropy_of(scores: Tensor) -> Tensor:
 
 
 def choose(
-    scores: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, stream: int, position: int
+    scores: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, rng_key: int, position: int
 ) -> int:
     """Draws a token, and draws again among the likelier ones while it lies outside the top-p nucleus."""
     if temperature == 0:
@@ -142,17 +151,17 @@ def choose(
     weights[weights < min_p] = 0
     for attempt in itertools.count():
         running = weights.cumsum(0)
-        token = int(torch.searchsorted(running, uniform(stream, position, attempt) * running[-1], right=True))
+        token = int(torch.searchsorted(running, uniform(rng_key, position, attempt) * running[-1], right=True))
         weights = torch.where(weights > weights[token], weights, 0)
         if weights.sum() < nucleus or not weights.any():
             break
     return token
 
 
-def uniform(stream: int, position: int, attempt: int) -> float:
+def uniform(rng_key: int, position: int, attempt: int) -> float:
     """The first word of Philox4x32-10, as a number strictly between 0 and 1 that float32 holds exactly."""
     word = 0xFFFFFFFF
-    a, b, c, d, low, high = position, attempt, 0, 0, stream & word, stream >> 32 & word
+    a, b, c, d, low, high = position, attempt, 0, 0, rng_key & word, rng_key >> 32 & word
     for _ in range(10):
         first, second = 0xD2511F53 * a, 0xCD9E8D57 * c
         a, b, c, d = second >> 32 ^ b ^ low, second & word, first >> 32 ^ d ^ high, first & word

@@ -16,7 +16,7 @@ def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
 
 
-class Parcel:
+class StagingBuffer:
     """Arrays that lie end to end on a device and travel in one copy. Each copy costs the host as much as a launch."""
 
     def __init__(self, arrays: Sequence[np.ndarray], device: torch.device) -> None:
@@ -40,16 +40,17 @@ class Parcel:
         self._bytes[:size].copy_(host, non_blocking=True)
 
 
-def download(values: Tensor) -> Callable[[], Tensor]:
+def download(values: Tensor) -> Callable[[], np.ndarray]:
     """Starts the copy. The function waits for it, and for nothing that was launched after it."""
     if not values.is_cuda:
-        return lambda: values
+        copy = values.numpy().copy()
+        return lambda: copy
     host = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
     host.copy_(values, non_blocking=True)
     copied = torch.cuda.current_stream(values.device).record_event()
 
-    def wait() -> Tensor:
+    def wait() -> np.ndarray:
         copied.synchronize()
-        return host
+        return host.numpy()
 
     return wait

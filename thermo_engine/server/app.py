@@ -9,7 +9,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from thermo_engine.api.host import Host
+from thermo_engine.api.engine import EngineClient
 from thermo_engine.server.bodies import Body, ChatBody, CompletionBody
 from thermo_engine.server.completion import Completion
 from thermo_engine.server.metrics import Metrics
@@ -19,7 +19,7 @@ from thermo_engine.server.refusals import Refusal
 from thermo_engine.server.relay import CLIENT_LEFT, Relay, refuse
 
 
-def make_app(engine: Host, policy: Policy) -> FastAPI:
+def make_app(engine: EngineClient, policy: Policy) -> FastAPI:
     routes = _Routes(engine, policy)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(routes.check_key)])
     v1.post("/chat/completions")(routes.chat)
@@ -34,7 +34,7 @@ def make_app(engine: Host, policy: Policy) -> FastAPI:
 
 
 class _Routes:
-    def __init__(self, engine: Host, policy: Policy) -> None:
+    def __init__(self, engine: EngineClient, policy: Policy) -> None:
         self._engine, self._policy, self._metrics = engine, policy, Metrics(engine)
         self._started = int(time.time())
         self._open = 0  # Only the event loop touches it.

@@ -7,10 +7,10 @@ import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from thermo_engine.api.job import Prompt
-from thermo_engine.api.options import MOST_TOP_LOGPROBS
+from thermo_engine.api.options import MAX_TOP_LOGPROBS
 from thermo_engine.server.refusals import Refusal
 
-MOST_STOPS, MOST_STOP_CHARACTERS = 32, 256  # They are searched for on the thread that every request shares.
+MOST_STOPS, MOST_STOP_CHARACTERS = 32, 256  # Each is searched for after every token.
 
 # Clients send these unasked. At these values they ask for nothing, so there is nothing to ignore.
 _NEUTRAL: dict[str, list[Any]] = {
@@ -44,7 +44,7 @@ _SAME_AS_OPTIONS = {
     *("tau", "tau_from", "n", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens", "stop"),
     *("ignore_eos", "thinking_budget", "task", "vote", "early_stop"),
 }
-TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class _Strict(BaseModel):

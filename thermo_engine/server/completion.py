@@ -1,12 +1,14 @@
 """One request, from its body to the JSON objects of its reply. It blocks, and knows nothing of HTTP."""
 
+import contextlib
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 
-from thermo_engine import Piece, Result, Stream
-from thermo_engine.api.host import Host
+from thermo_engine import Piece, Result
+from thermo_engine.api.engine import EngineClient
 from thermo_engine.api.job import Job, Prompt, Variant, make_jobs
+from thermo_engine.api.launcher import SweepLauncher
 from thermo_engine.server.bodies import Body
 from thermo_engine.server.choices import Choice, Json, Part, Scored, winner
 from thermo_engine.server.metrics import Metrics
@@ -17,13 +19,15 @@ _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.
 
 
 class Completion:
-    def __init__(self, engine: Host, policy: Policy, metrics: Metrics, pace: Callable[[], float], body: Body) -> None:
+    def __init__(
+        self, engine: EngineClient, policy: Policy, metrics: Metrics, pace: Callable[[], float], body: Body
+    ) -> None:
         self.body, self._pace = body, pace
         self._engine, self._policy, self._metrics = engine, policy, metrics
         self._tokenizer = engine.checkpoint.tokenizer
         self._began = time.monotonic()
         self.cancelled = False
-        self._stream: Stream | None = None
+        self._launcher: SweepLauncher | None = None
         self._prompts: list[Prompt] = []
         self._jobs: list[Job] = []
         self._prompt_scores: dict[tuple[str, bytes], list[Scored]] = {}
@@ -44,13 +48,13 @@ class Completion:
         if self.body.add_special_tokens is False:  # Token ids get no BOS.
             prompts = [self._tokenizer.encode(each) if isinstance(each, str) else each for each in prompts]
         self._jobs = make_jobs(self._engine.checkpoint, {str(i): p for i, p in enumerate(prompts)}, options)
-        self._stream = self._engine.run(self._jobs)
+        self._launcher = self._engine.launcher(self._jobs)
 
     def cancel(self) -> None:
         """From any thread."""
         self.cancelled = True
-        if self._stream:
-            self._stream.cancel()
+        if self._launcher:
+            self._launcher.cancel()
 
     def objects(self) -> Iterator[Json]:
         """A stream's chunks, or the one whole reply."""
@@ -95,11 +99,11 @@ class Completion:
                 yield begun[id, index].write(Part.of_pieces(pieces))
 
     def _deliveries(self) -> Iterator[Sequence[Piece | Result]]:
-        assert self._stream
-        if self.cancelled:  # Before there was a stream to cancel.
+        assert self._launcher
+        if self.cancelled:  # Before there was a launcher to cancel.
             return
-        with self._stream as stream:
-            for events in self._engine.deliveries(stream, self._pace):
+        with contextlib.closing(self._launcher.run(pace=self._pace)) as deliveries:
+            for events in deliveries:
                 tokens = sum(isinstance(event, Piece) and event.token_id is not None for event in events)
                 if tokens and not self._generated:
                     self._metrics.first_token_seconds.observe(time.monotonic() - self._began)
@@ -122,7 +126,7 @@ class Completion:
         key = job.id, variant.tau.key if job.options.tau_from == "prompt" else b""
         if key not in self._prompt_scores:
             tau = variant.given_map or variant.mean
-            scores = self._engine.score(job.tokens, tau, job.start, job.options.top_logprobs)
+            scores = self._engine.scorer.logprobs(job.tokens, tau, job.start, job.options.top_logprobs)
             rest = [Scored(token, *score) for token, score in zip(job.tokens[1:], scores, strict=True)]
             self._prompt_scores[key] = [Scored(job.tokens[0], None, []), *rest]
         return self._prompt_scores[key]

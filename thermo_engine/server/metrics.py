@@ -6,14 +6,14 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from thermo_engine.api.host import Host
+from thermo_engine.api.engine import EngineClient
 
 _PREFIX = "thermo_engine_"
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Host) -> None:
+    def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
         self.registry = registry = CollectorRegistry()
         self.requests = Counter(f"{_PREFIX}requests", "Completion requests ended.", ["status"], registry=registry)
@@ -29,7 +29,7 @@ class Metrics(Collector):
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        load = self._engine.load()
+        load = self._engine.core.load()
         yield GaugeMetricFamily(f"{_PREFIX}running_traces", "Traces in the batch.", load.running_traces)
         yield GaugeMetricFamily(f"{_PREFIX}waiting_traces", "Traces waiting for the batch.", load.waiting_traces)
         yield GaugeMetricFamily(f"{_PREFIX}pages_in_use", "KV pages that traces hold.", load.pages_in_use)

@@ -10,7 +10,7 @@ import ray
 
 from thermo_engine.errors import InputError, ThermoError
 from thermo_engine.kernels.machine import usable_cores
-from thermo_engine.workers.recipe import Place, Recipe
+from thermo_engine.workers.config import WorkerConfig, WorkerResources
 
 _OBJECT_STORE_BYTES = 512 << 20  # It holds only results on their way. Ray's default is 30% of the memory.
 _PRIVATE = {
@@ -21,7 +21,7 @@ _PRIVATE = {
 
 
 @contextlib.contextmanager
-def connected(address: str | None, workers: int, recipe: Recipe) -> Iterator[Place]:
+def connected(address: str | None, workers: int, recipe: WorkerConfig) -> Iterator[WorkerResources]:
     """A program that has already called `ray.init` keeps its own connection."""
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
@@ -33,7 +33,7 @@ def connected(address: str | None, workers: int, recipe: Recipe) -> Iterator[Pla
         yield place_workers([node["Resources"] for node in ray.nodes() if node["Alive"]], workers, recipe)
 
 
-def place_workers(nodes: list[dict[str, float]], workers: int, recipe: Recipe) -> Place:
+def place_workers(nodes: list[dict[str, float]], workers: int, recipe: WorkerConfig) -> WorkerResources:
     """Refuses what the nodes cannot hold, for which Ray would wait without end."""
     cores = [int(node.get("CPU", 0)) for node in nodes]
     gpus = [int(node.get("GPU", 0)) for node in nodes]
@@ -43,10 +43,10 @@ def place_workers(nodes: list[dict[str, float]], workers: int, recipe: Recipe) -
             raise InputError(
                 f"--workers {workers} needs a GPU for each, and Ray has room for {room}; lower it, or use --device cpu"
             )
-        return Place(gpu=True, cores=each, share=1)
+        return WorkerResources(gpu=True, cores=each, share=1)
     for each in [recipe.threads] if recipe.threads else range(max(cores), 0, -1):
         if sum(core // each for core in cores) >= workers:
-            return Place(gpu=False, cores=each, share=1 / min(workers, max(cores) // each))
+            return WorkerResources(gpu=False, cores=each, share=1 / min(workers, max(cores) // each))
     raise InputError(
         f"--workers {workers} needs {recipe.threads or 1} CPUs for each, and Ray has {sum(cores)} in all; "
         "lower --workers or --threads"

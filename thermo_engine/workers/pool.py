@@ -1,4 +1,4 @@
-"""Several workers behind the part of `Host` that commands use. Ray places, feeds, restarts and retries them."""
+"""Several workers behind the part of `EngineClient` that commands use. Ray places, feeds, restarts and retries them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from ray.util import ActorPool
 from thermo_engine.api.job import Job
 from thermo_engine.api.results import Piece, Result
 from thermo_engine.errors import ThermoError
-from thermo_engine.workers.recipe import Place, Recipe
+from thermo_engine.workers.config import WorkerConfig, WorkerResources
 from thermo_engine.workers.worker import Profile, Worker
 
 RESTARTS = 5  # Of each worker. A prompt that kills every worker that it reaches must end the run at last.
@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.2
 
 
 class WorkerPool:
-    def __init__(self, count: int, recipe: Recipe, place: Place) -> None:
+    def __init__(self, count: int, recipe: WorkerConfig, place: WorkerResources) -> None:
         actor: Any = ray.remote(Worker).options(
             num_cpus=place.cores,
             num_gpus=int(place.gpu),
@@ -43,7 +43,7 @@ class WorkerPool:
     def run(self, jobs: list[Job]) -> "PoolStream":
         # A worker holds enough prompts to fill its batch, and one more for when they thin out.
         traces = max(sum(len(variant.samples) for variant in job.variants) for job in jobs)
-        each = min(-(-self.capacity.most_traces // traces) + 1, _MOST_PROMPTS)
+        each = min(-(-self.capacity.max_traces // traces) + 1, _MOST_PROMPTS)
         return PoolStream(self._actors * each, jobs, self._least)
 
 

@@ -1,9 +1,10 @@
 """The Triton back end. Matmuls go to cuBLAS, with inputs in the weights' dtype and outputs in float32."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,34 +13,40 @@ from torch import Tensor
 from thermo_engine.checkpoint import ModelConfig
 from thermo_engine.errors import InputError
 from thermo_engine.kernels.gpu import attention, cuda, fused, sampling
-from thermo_engine.kernels.gpu.attention import Tiles
-from thermo_engine.kernels.gpu.worklist import NARROW, TILE_FIELDS, Work, list_work
-from thermo_engine.kernels.interface import Backend, Projection, QKNorm, Step, rotation
-from thermo_engine.kernels.plan import Draws, Plan
-from thermo_engine.kernels.reference import ReferenceBackend, ReferenceStep
-from thermo_engine.kernels.transfer import Parcel, upload
+from thermo_engine.kernels.gpu.attention import Span
+from thermo_engine.kernels.gpu.worklist import CHUNK, NARROW, TILE_FIELDS, list_tiles
+from thermo_engine.kernels.interface import Backend, Hidden, Projection, QKNorm, Step
+from thermo_engine.kernels.reference import ReferenceBackend
+from thermo_engine.kernels.state import DeviceState
+from thermo_engine.kernels.step import Draws, Rows
+from thermo_engine.kernels.transfer import StagingBuffer, upload
 
-MOST_PARTS = 32768  # Partial results of attention held at once: 256 rows of 65,536 keys.
-MOST_TABLE = 1 << 20  # Page-table entries in a graph's inputs.
-MOST_HEAD_DIM = 128
-GRAPH_SIZES = (2, 8, 16, 32, 64, 128, 192, 256)  # Padding is cheap: at these sizes a matmul waits for its weights.
+MAX_PARTS = 32768  # Partial results of attention held at once: 1,024 rows of 16,384 keys.
+MAX_HEAD_DIM = 128
+GRAPH_SIZES = (2, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024)
+_PADDING_POSITION = -1
+_NO_ROWS = Rows(*np.zeros((3, 0), np.int32), np.zeros(0, np.float32))  # type: ignore[call-arg]
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class GpuStep(Step):
-    positions: Tensor  # [rows]
-    slots: Tensor  # [rows]: page × page size + place, or -1 for padding
-    lists: Tensor  # The page tables, and then the tiles.
-    tiles: list[Tiles]
-    scratch: Tensor
-    for_entropy: ReferenceStep | None
+    """With the tiles of its attention. Only very many long rows need more than one span."""
+
+    spans: list[Span]
 
 
 class TritonBackend(Backend[Projection, GpuStep]):
+    """It also runs on the CPU, under Triton's interpreter, with no graphs."""
+
     name = "triton"
     step_tokens = 2048
+    max_traces = 1024
     busy_traces = 128
     overlaps = True
+    bytes_per_second, flops_per_second = 2000e9, 300e12  # Between a 24 GB card's and an 80 GB one's.
+    graph_sizes: tuple[int, ...] = ()  # A step is padded to the next of these numbers of rows.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
@@ -50,13 +57,14 @@ class TritonBackend(Backend[Projection, GpuStep]):
         self._q_dtype = self.cache_dtype
         self._plain = ReferenceBackend(device, dtype)
         self._scratch: dict[int, Tensor] = {}
-        self._graph_inputs: dict[tuple[int, ModelConfig], tuple[Parcel, GpuStep]] = {}
+        if dtype == torch.float32:
+            self.flops_per_second /= 10  # It has no tensor cores.
 
     def accept(self, config: ModelConfig) -> None:
         group = config.heads // config.kv_heads
-        if config.head_dim > MOST_HEAD_DIM or group > NARROW:
+        if config.head_dim > MAX_HEAD_DIM or group > NARROW:
             raise InputError(
-                f"--backend {self.name} takes heads of size up to {MOST_HEAD_DIM}, up to {NARROW} for each KV head, "
+                f"--backend {self.name} takes heads of size up to {MAX_HEAD_DIM}, up to {NARROW} for each KV head, "
                 f"and this model has {config.head_dim} and {group}; use --backend reference or --device cpu"
             )
 
@@ -77,65 +85,65 @@ class TritonBackend(Backend[Projection, GpuStep]):
             sources, targets = upload(np.array(copies[first : first + 32]).T, self.device)
             cache[:, targets] = cache[:, sources]
 
-    def prepare(self, plan: Plan, config: ModelConfig) -> GpuStep:
-        works = list_work(plan, config.heads // config.kv_heads, self.page_size, MOST_PARTS)
-        return self._step(plan, config, works)
+    def prepare(self, rows: Rows, state: DeviceState) -> GpuStep:
+        count = len(rows.tokens)
+        span_rows = _span_rows(count, rows.positions.max())
+        arrays = self._inputs(rows, state, count, span_rows)
+        max_tiles = np.diff(arrays[-2]).tolist()
+        return _step(StagingBuffer(arrays, self.device), state, span_rows, max_tiles, rows.attention_top)
 
-    def prepare_in_place(self, plan: Plan, config: ModelConfig, rows: int) -> GpuStep | None:
-        work, *more = list_work(plan, config.heads // config.kv_heads, self.page_size, MOST_PARTS)
-        if more or plan.tables.size > MOST_TABLE:
-            return None
-        work = replace(work, end=rows, first_part=_padded(work.first_part, rows + 1, work.first_part[-1]))
-        arrays = self._arrays(plan, config, rows, [work])
-        if (rows, config) not in self._graph_inputs:
-            parcel = Parcel([*arrays[:-1], np.zeros(MOST_TABLE + MOST_PARTS * TILE_FIELDS, np.int32)], self.device)
-            self._graph_inputs[rows, config] = parcel, self._view(parcel, config, [(0, rows, MOST_PARTS, MOST_PARTS)])
-        parcel, step = self._graph_inputs[rows, config]
-        parcel.refill(arrays)
-        return step
+    def compile(self, forward: Callable[[GpuStep], Hidden], state: DeviceState) -> Callable[[Rows], Hidden]:
+        """The rows and tiles are a graph's only inputs, so no change of τ, length or pages needs another capture.
 
-    def _step(self, plan: Plan, config: ModelConfig, works: list[Work]) -> GpuStep:
-        parcel = Parcel(self._arrays(plan, config, len(plan.tokens), works), self.device)
-        step = self._view(parcel, config, [(work.begin, work.end, len(work.narrow), len(work.wide)) for work in works])
-        if plan.attention_top:
-            return replace(step, attention_top=plan.attention_top, for_entropy=self._plain.prepare(plan, config))
-        return step
+        A batch whose partial results outgrow the scratch is attended in several spans, by a graph made at first need.
+        """
 
-    def _arrays(self, plan: Plan, config: ModelConfig, rows: int, works: list[Work]) -> list[np.ndarray]:
-        """All that a step reads, padded to `rows`, in the order of `_view`."""
-        page, place = np.divmod(plan.positions, self.page_size)
-        slots = plan.tables[plan.sequences, page] * self.page_size + place
-        tau = np.ones((len(plan.tau), rows, config.heads), np.float32)
-        tau[:, : len(plan.tokens)] = plan.tau
-        cos, sin = rotation(plan.positions, config.rope)
-        arrays = [_padded(values, rows, 0) for values in (plan.tokens, cos.numpy(), sin.numpy(), plan.positions)]
-        arrays += [tau, _padded(slots, rows, -1)]
-        lists, end = [plan.tables], plan.tables.size
-        for work in works:
-            bounds = np.array([end, end + work.narrow.size, end + work.narrow.size + work.wide.size], np.int32)
-            arrays += [bounds, work.first_part]
-            lists += [work.narrow, work.wide]
-            end = bounds[-1]
-        return [*arrays, np.concatenate(lists, axis=None)]
+        @functools.cache
+        def graph_for(size: int, span_rows: int) -> tuple[StagingBuffer, Callable[[], Hidden]]:
+            *padding, bounds, _ = self._inputs(_NO_ROWS, state, size, span_rows)  # It writes to no page.
+            room_for_tiles = np.zeros((len(bounds) * MAX_PARTS, TILE_FIELDS), np.int32)
+            inputs = StagingBuffer([*padding, bounds, room_for_tiles], self.device)
+            step = _step(inputs, state, span_rows, [[MAX_PARTS, MAX_PARTS]] * len(bounds), 0)
+            return inputs, self.capture(lambda: forward(step))
 
-    def _view(self, parcel: Parcel, config: ModelConfig, spans: list[tuple[int, int, int, int]]) -> GpuStep:
-        """A span is a `Work`'s first row, the end of its rows, and the most narrow and wide tiles that it has."""
-        tokens, cos, sin, positions, tau, slots, *of_works, lists = parcel.tensors
-        tiles = [
-            Tiles(slice(begin, end), (narrow, wide), bounds, first_part)
-            for (begin, end, narrow, wide), bounds, first_part in zip(spans, of_works[::2], of_works[1::2], strict=True)
-        ]
-        floats = MOST_PARTS * config.heads * (config.head_dim + 1)
-        if floats not in self._scratch:
-            self._scratch[floats] = torch.empty(floats, dtype=torch.float32, device=self.device)
-        return GpuStep(tokens, tau, cos, sin, 0, positions, slots, lists, tiles, self._scratch[floats], None)
+        def run(rows: Rows) -> Hidden:
+            size = min((size for size in self.graph_sizes if size >= len(rows.tokens)), default=None)
+            if size is None or rows.attention_top:
+                return forward(self.prepare(rows, state))
+            span_rows = _span_rows(size, rows.positions.max())
+            inputs, replay = graph_for(size, span_rows)
+            inputs.refill(self._inputs(rows, state, size, span_rows))
+            return replay()
 
-    def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        for size in sorted(self.graph_sizes, reverse=True):  # The smaller reuse the largest one's memory.
+            graph_for(size, _span_rows(size, 0))
+        return run
+
+    def _inputs(self, rows: Rows, state: DeviceState, size: int, span_rows: int) -> list[np.ndarray]:
+        """All that a step sends, padded to `size` rows, in the order that `_step` reads."""
+        count, (indices, gains) = len(rows.tokens), (np.zeros((3, size), np.int32), np.zeros(size, np.float32))
+        indices[0, :count], indices[1, :count], indices[2, :count], gains[:count] = rows[:4]
+        indices[1, count:] = _PADDING_POSITION
+        lists, bounds, end = [], [], 0
+        for first in range(0, size, span_rows):
+            span = slice(first, first + span_rows)
+            narrow, wide = list_tiles(
+                rows.positions[span], rows.slots[span], state.host.tables, state.group, self.page_size
+            )
+            lists += [narrow, wide]
+            bounds.append((end, end + len(narrow), end := end + len(narrow) + len(wide)))
+        return [*indices, gains, np.array(bounds, np.int32), np.concatenate(lists)]
+
+    def capture(self, compute: Callable[[], T]) -> Callable[[], T]:
+        """A function that repeats the device's part of `compute`."""
         return self._graph_pool.capture(compute)
 
-    @cached_property
+    @functools.cached_property
     def _graph_pool(self) -> cuda.GraphPool:
         return cuda.GraphPool()
+
+    def store_tokens(self, step: GpuStep) -> None:
+        fused.store_tokens(step)
 
     def embed(self, tokens: Tensor, matrix: Projection) -> Tensor:
         return matrix[0].index_select(0, tokens).float()
@@ -147,8 +155,6 @@ class TritonBackend(Backend[Projection, GpuStep]):
 
     def linear(self, x: Tensor, matrix: Projection, out: Tensor | None = None) -> Tensor:
         (weight, bias), x = matrix, x.to(self.dtype)
-        if not len(x):
-            return x.new_empty(0, len(weight), dtype=torch.float32)
         if len(x) < (least := _least_rows(*weight.shape)):
             padded = x.new_empty(least, x.shape[1])
             padded[: len(x)] = x
@@ -165,27 +171,45 @@ class TritonBackend(Backend[Projection, GpuStep]):
         return out
 
     def rotate_and_store(self, qkv: Tensor, norm: QKNorm | None, step: GpuStep, cache: Tensor) -> Tensor:
-        q = qkv.new_empty(len(qkv), step.tau.shape[2], cache.shape[-1], dtype=self._q_dtype)
-        fused.rotate_and_store(qkv, norm, step, step.slots, cache, q)
+        q = qkv.new_empty(len(qkv), step.state.taus.shape[2], cache.shape[-1], dtype=self._q_dtype)
+        fused.rotate_and_store(qkv, norm, step, cache, q)
         return q
 
     def attend(self, q: Tensor, tau: Tensor, step: GpuStep, cache: Tensor, entropy: Tensor | None = None) -> Tensor:
         if entropy is not None:  # A fused kernel never holds the weights, so they are formed again, slowly.
-            assert step.for_entropy
-            self._plain.attend(q.float(), tau, step.for_entropy, cache, entropy)
+            self._plain.attend(q.float(), tau, step, cache, entropy)
         return self._attend(q, tau, step, cache).flatten(1)
 
     def _attend(self, q: Tensor, tau: Tensor, step: GpuStep, cache: Tensor) -> Tensor:
         out = torch.empty_like(q, dtype=self.dtype)
-        for tiles in step.tiles:
-            rows = tiles.rows
-            attention.attend(
-                q[rows], tau[rows], step.positions[rows], step.lists, cache, tiles, step.scratch, out[rows]
-            )
+        floats = MAX_PARTS * q.shape[1] * (q.shape[2] + 1)
+        if floats not in self._scratch:
+            self._scratch[floats] = torch.empty(floats, dtype=torch.float32, device=self.device)
+        for span in step.spans:
+            attention.attend(q, tau, step, cache, span, self._scratch[floats], out)
         return out
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        return sampling.sample(logits, draws)
+    def sample(self, logits: Tensor, draws: Draws, state: DeviceState, out: Tensor) -> None:
+        sampling.sample(logits, draws, state, out)
+
+
+def _span_rows(size: int, last_position: int) -> int:
+    """How many of `size` rows fit one launch, if each had as many partial results as the longest."""
+    parts = last_position // CHUNK + 1
+    while size * parts > MAX_PARTS:
+        size = -(-size // 2)
+    return size
+
+
+def _step(
+    inputs: StagingBuffer, state: DeviceState, span_rows: int, max_tiles: list[list[int]], attention_top: int
+) -> GpuStep:
+    tokens, positions, slots, gains, bounds, tiles = inputs.tensors
+    spans = [
+        Span(slice(index * span_rows, (index + 1) * span_rows), (narrow, wide), tiles, bounds[index])
+        for index, (narrow, wide) in enumerate(max_tiles)
+    ]
+    return GpuStep(tokens, positions, slots, gains, attention_top, state, spans)
 
 
 def _least_rows(outputs: int, inputs: int) -> int:
@@ -194,9 +218,3 @@ def _least_rows(outputs: int, inputs: int) -> int:
     For a deep matrix and few rows it would split K. Forbidden that, it falls back on a kernel that is 10 times slower.
     """
     return 128 if inputs > max(outputs, 2048) else 2
-
-
-def _padded(values: np.ndarray, rows: int, padding: int) -> np.ndarray:
-    out = np.full((rows, *values.shape[1:]), padding, values.dtype)
-    out[: len(values)] = values
-    return out

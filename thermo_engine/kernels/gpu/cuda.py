@@ -3,11 +3,11 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
+T = TypeVar("T")
 _settings_lock = threading.RLock()
 
 
@@ -35,7 +35,7 @@ class GraphPool:
         self._stream = torch.cuda.Stream()
         self._graphs: list[torch.cuda.CUDAGraph] = []  # A pool whose graphs have all been freed cannot be used again.
 
-    def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, compute: Callable[[], T]) -> Callable[[], T]:
         # A first run compiles kernels and gives cuBLAS its workspace for this stream. Neither can be captured.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
@@ -45,7 +45,7 @@ class GraphPool:
         with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
             out = compute()
 
-        def replay() -> Tensor:
+        def replay() -> T:
             graph.replay()
             return out
 

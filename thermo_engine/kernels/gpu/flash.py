@@ -15,7 +15,9 @@ from torch import Tensor
 from thermo_engine.checkpoint import ModelConfig
 from thermo_engine.errors import InputError
 from thermo_engine.kernels.gpu.backend import GpuStep, TritonBackend
-from thermo_engine.kernels.plan import Plan
+from thermo_engine.kernels.reference import row_taus
+from thermo_engine.kernels.state import DeviceState
+from thermo_engine.kernels.step import Rows
 from thermo_engine.kernels.transfer import upload
 
 
@@ -24,8 +26,8 @@ class FlashStep(GpuStep):
     query_starts: Tensor  # [sequences + 1]
     key_starts: Tensor
     block_table: Tensor  # [sequences, most pages]
-    most_queries: int
-    most_keys: int
+    max_queries: int
+    max_keys: int
 
 
 class FlashBackend(TritonBackend):
@@ -45,23 +47,24 @@ class FlashBackend(TritonBackend):
                 f"--backend flash takes head sizes that are multiples of 8 up to 256, not {config.head_dim}"
             )
 
-    def prepare(self, plan: Plan, config: ModelConfig) -> FlashStep:
-        last = np.flatnonzero(np.diff(plan.sequences, append=-1))  # Each sequence's last row.
-        queries, keys = np.diff(last, prepend=-1), plan.positions[last] + 1
+    def prepare(self, rows: Rows, state: DeviceState) -> FlashStep:
+        last = np.flatnonzero(np.diff(rows.slots, append=-1))  # Each slot's last row.
+        queries, keys = np.diff(last, prepend=-1), rows.positions[last] + 1
         query_starts, key_starts = (np.cumsum([0, *counts], dtype=np.int32) for counts in (queries, keys))
         return FlashStep(
-            **vars(self._step(plan, config, [])),
+            **vars(self._plain.prepare(rows, state)),
+            spans=[],
             query_starts=upload(query_starts, self.device),
             key_starts=upload(key_starts, self.device),
-            block_table=upload(plan.tables[plan.sequences[last]], self.device),
-            most_queries=int(queries.max()),
-            most_keys=int(keys.max()),
+            block_table=upload(state.host.tables[rows.slots[last], : -(-keys.max() // self.page_size)], self.device),
+            max_queries=int(queries.max()),
+            max_keys=int(keys.max()),
         )
 
     def _attend(self, q: Tensor, tau: Tensor, step: GpuStep, cache: Tensor) -> Tensor:
         assert isinstance(step, FlashStep)
-        q, (k, v) = (q / tau[:, :, None]).to(cache.dtype), cache.transpose(2, 3).unbind(1)
-        lengths = step.query_starts, step.key_starts, step.most_queries, step.most_keys
+        q, (k, v) = (q / row_taus(tau, step)[:, :, None]).to(cache.dtype), cache.transpose(2, 3).unbind(1)
+        lengths = step.query_starts, step.key_starts, step.max_queries, step.max_keys
         # Its causal mask lines the last query up with the last key, which is what a chunk of a prefill needs.
         out: Tensor = flash_attn_varlen_func(q, k, v, *lengths, causal=True, block_table=step.block_table)
         return out.to(self.dtype)

@@ -12,6 +12,36 @@ from thermo_engine.kernels.interface import QKNorm, Step
 
 
 @triton.jit
+def cache_place(POSITIONS, SLOTS, TABLES, row, rows, width, PAGE: tl.constexpr):
+    """A row's position, whether it is a real row, and its page. Padding has a negative position, and writes nothing."""
+    position = tl.load(POSITIONS + row, mask=row < rows, other=-1)
+    real = position >= 0
+    slot = tl.load(SLOTS + row, mask=real, other=0)
+    return position, real, tl.load(TABLES + slot * width + position // PAGE, mask=real, other=0).to(tl.int64)
+
+
+@triton.jit(do_not_specialize=["rows", "width"])
+def store_row_tokens(
+    TOKENS, POSITIONS, SLOTS, TABLES, SAMPLED, CACHED, rows, width, PAGE: tl.constexpr, BLOCK: tl.constexpr
+):
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    position, real, page = cache_place(POSITIONS, SLOTS, TABLES, row, rows, width, PAGE)
+    token = tl.load(TOKENS + row, mask=real, other=0)
+    drawn = tl.load(SAMPLED + (-1 - token) * 3, mask=token < 0, other=0.0)
+    token = tl.where(token < 0, tl.maximum(drawn, 0.0).to(tl.int32), token)
+    tl.store(TOKENS + row, token, mask=real)
+    tl.store(CACHED + page * PAGE + position % PAGE, token, mask=real)
+
+
+def store_tokens(step: Step) -> None:
+    rows, state = len(step.tokens), step.state
+    store_row_tokens[(triton.cdiv(rows, 128),)](
+        step.tokens, step.positions, step.slots, state.tables, state.sampled, state.cached_tokens,
+        rows, state.tables.shape[1], PAGE=state.page_size, BLOCK=128, num_warps=4, **FMA,
+    )  # fmt: skip
+
+
+@triton.jit
 def add_norm_rows(RESIDUAL, UPDATE, WEIGHT, OUT, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     i = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + i, i < WIDTH
@@ -56,9 +86,9 @@ def norm_heads(first, second, is_query, is_key, Q_NORM, K_NORM, i, eps, HALF: tl
     return first, second
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "width"])
 def rotate_heads(
-    QKV, COS, SIN, Q_NORM, K_NORM, SLOTS, Q, CACHE, rows, eps,
+    QKV, COS, SIN, Q_NORM, K_NORM, POSITIONS, SLOTS, TABLES, Q, CACHE, rows, width, eps,
     NORM_FIRST: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
@@ -66,13 +96,14 @@ def rotate_heads(
     row, head, i = line // (HEADS + 2 * KV_HEADS), line % (HEADS + 2 * KV_HEADS), tl.arange(0, BLOCK_D)[None, :]
     is_query, is_key = head < HEADS, (head >= HEADS) & (head < HEADS + KV_HEADS)
     inside = (row < rows) & (i < HALF)
+    position, real, page = cache_place(POSITIONS, SLOTS, TABLES, row, rows, width, PAGE)
     first = tl.load(QKV + line * 2 * HALF + i, mask=inside, other=0.0)
     second = tl.load(QKV + line * 2 * HALF + HALF + i, mask=inside, other=0.0)
 
     if Q_NORM is not None and NORM_FIRST:
         first, second = norm_heads(first, second, is_query, is_key, Q_NORM, K_NORM, i, eps, HALF)
-    cos = tl.load(COS + row * HALF + i, mask=inside & (is_query | is_key), other=1.0)
-    sin = tl.load(SIN + row * HALF + i, mask=inside & (is_query | is_key), other=0.0)
+    cos = tl.load(COS + position * HALF + i, mask=inside & real & (is_query | is_key), other=1.0)
+    sin = tl.load(SIN + position * HALF + i, mask=inside & real & (is_query | is_key), other=0.0)
     first, second = first * cos - second * sin, second * cos + first * sin
     if Q_NORM is not None and not NORM_FIRST:
         first, second = norm_heads(first, second, is_query, is_key, Q_NORM, K_NORM, i, eps, HALF)
@@ -80,17 +111,18 @@ def rotate_heads(
     query = Q + (row * HEADS + head) * 2 * HALF + i
     tl.store(query, first, mask=inside & is_query)
     tl.store(query + HALF, second, mask=inside & is_query)
-    slot = tl.load(SLOTS + row, mask=row < rows, other=-1).to(tl.int64)  # A padding row has -1, and writes nothing.
-    stored = CACHE + ((slot // PAGE * 2 * KV_HEADS + head - HEADS) * PAGE + slot % PAGE) * 2 * HALF + i
-    tl.store(stored, first, mask=inside & (head >= HEADS) & (slot >= 0))
-    tl.store(stored + HALF, second, mask=inside & (head >= HEADS) & (slot >= 0))
+    stored = CACHE + ((page * 2 * KV_HEADS + head - HEADS) * PAGE + position % PAGE) * 2 * HALF + i
+    tl.store(stored, first, mask=inside & real & (head >= HEADS))
+    tl.store(stored + HALF, second, mask=inside & real & (head >= HEADS))
 
 
-def rotate_and_store(qkv: Tensor, norm: QKNorm | None, step: Step, slots: Tensor, cache: Tensor, q: Tensor) -> None:
+def rotate_and_store(qkv: Tensor, norm: QKNorm | None, step: Step, cache: Tensor, q: Tensor) -> None:
     (rows, heads, size), (_, _, kv_heads, page_size, _) = q.shape, cache.shape
+    state = step.state
     q_norm, k_norm, eps, first = (norm.q, norm.k, norm.eps, norm.before_rope) if norm else (None, None, 0.0, False)
     rotate_heads[(triton.cdiv(rows * (heads + 2 * kv_heads), 32),)](
-        qkv, step.cos, step.sin, q_norm, k_norm, slots, q, cache, rows, eps,
+        qkv, state.cos, state.sin, q_norm, k_norm, step.positions, step.slots, state.tables, q, cache,
+        rows, state.tables.shape[1], eps,
         NORM_FIRST=first, HEADS=heads, KV_HEADS=kv_heads, HALF=size // 2, PAGE=page_size,
         BLOCK_H=32, BLOCK_D=triton.next_power_of_2(size // 2), num_warps=8, **FMA,
     )  # fmt: skip

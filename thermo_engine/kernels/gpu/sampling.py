@@ -1,16 +1,15 @@
 """Sampling on the device with no sort of the vocabulary: the algorithm and random streams of `reference.choose`."""
 
-import numpy as np
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from thermo_engine.kernels.gpu import FMA
-from thermo_engine.kernels.plan import Draws
-from thermo_engine.kernels.transfer import Parcel, upload
+from thermo_engine.kernels.state import DeviceState
+from thermo_engine.kernels.step import Draws
+from thermo_engine.kernels.transfer import upload
 
-MOST_BLOCK = 16384  # With 16 warps, the best of a search on an H100.
+MAX_BLOCK = 16384  # With 16 warps, the best of a search on an H100.
 
 
 @triton.jit
@@ -79,9 +78,10 @@ def locate(weights, fraction, SIZE: tl.constexpr):
 
 
 @triton.jit
-def choose(SCORES, INTEGERS, REALS, peak, floor, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr):
+def choose(
+    SCORES, REALS, rng_key, position, peak, floor, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr
+):
     """Among the scores from `floor` up."""
-    stream, position = tl.load(INTEGERS + 1), tl.load(INTEGERS + 2).to(tl.int32)
     scale, top_p, min_p = 1.4426950408889634 / tl.maximum(tl.load(REALS), 1e-30), tl.load(REALS + 1), tl.load(REALS + 2)
     zero = position * 0
     token, attempt, total, done = zero, zero, zero.to(tl.float32), zero != 0
@@ -97,7 +97,7 @@ def choose(SCORES, INTEGERS, REALS, peak, floor, VOCAB: tl.constexpr, BLOCK: tl.
         total = tl.maximum(total, tl.sum(masses, 0))
         done = (attempt > 0) & (tl.sum(masses, 0) < top_p * total)
         if not done:
-            word, _, _, _ = tl.philox(stream, position, attempt, zero, zero)
+            word, _, _, _ = tl.philox(rng_key, position, attempt, zero, zero)
             block, fraction = locate(masses, ((word >> 9).to(tl.float32) + 0.5) / 8388608, BLOCKS)
             weights = weigh(load_block(SCORES, block * BLOCK, VOCAB, BLOCK), peak, scale, floor, pivot, min_p)
             place, _fraction = locate(weights, fraction, BLOCK)
@@ -107,17 +107,19 @@ def choose(SCORES, INTEGERS, REALS, peak, floor, VOCAB: tl.constexpr, BLOCK: tl.
     return token
 
 
-@triton.jit(do_not_specialize=["penalised", "measure"])
+@triton.jit(do_not_specialize=["penalised", "measure"], do_not_specialize_on_alignment=["OUT"])
 def sample_rows(
-    LOGITS, SCORES, INTEGERS, REALS, OUT, penalised, measure,
+    LOGITS, SCORES, DRAWS, INTEGERS, REALS, OUT, penalised, measure,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
     draw = tl.program_id(0).to(tl.int64)
-    integers, reals = INTEGERS + draw * 7, REALS + draw * 4
-    logits = LOGITS + tl.load(integers) * VOCAB
-    scores = SCORES + tl.where(penalised != 0, draw, tl.load(integers)) * VOCAB
+    fields = DRAWS + draw * 5
+    output, slot = tl.load(fields).to(tl.int64), tl.load(fields + 1)
+    integers, reals = INTEGERS + slot * 2, REALS + slot * 4
+    logits = LOGITS + output * VOCAB
+    scores = SCORES + tl.where(penalised != 0, draw, output) * VOCAB
     peaks = lane_peaks(scores, VOCAB, BLOCK)
-    peak, token = tl.max(peaks, 0), tl.load(integers + 4).to(tl.int32)
+    peak, token = tl.max(peaks, 0), tl.load(fields + 4)
     if peak == float("inf"):
         token = token * 0 - 1
     elif (token < 0) & (tl.load(reals) == 0):
@@ -126,11 +128,11 @@ def sample_rows(
             found = load_block(scores, start, VOCAB, BLOCK) == peak
             token = tl.minimum(token, tl.min(tl.where(found, start + tl.arange(0, BLOCK), VOCAB), 0))
     elif token < 0:
-        floor, k = tl.full([], float("-inf"), tl.float32), tl.minimum(tl.load(integers + 3), VOCAB).to(tl.int32)
+        floor, k = tl.full([], float("-inf"), tl.float32), tl.minimum(tl.load(integers + 1), VOCAB).to(tl.int32)
         if (k > 0) & (k < VOCAB):  # The best few seldom share a lane, so one pass mostly confirms what the lanes say.
             floor = kth_largest(None, peaks, k, floor, peak, VOCAB, BLOCK)
             floor = kth_largest(scores, peaks, k, floor, peak, VOCAB, BLOCK)
-        token = choose(scores, integers, reals, peak, floor, VOCAB, BLOCK, BLOCKS)
+        token = choose(scores, reals, tl.load(integers), tl.load(fields + 3), peak, floor, VOCAB, BLOCK, BLOCKS)
 
     logprob, entropy = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
     if (measure != 0) & (token >= 0):
@@ -145,26 +147,33 @@ def sample_rows(
     tl.store(OUT + draw * 3 + 2, entropy)
 
 
-def sample(logits: Tensor, draws: Draws) -> Tensor:
-    vocab, out = logits.shape[1], logits.new_empty(len(draws.integers), 3)
-    if not len(out):
-        return out
-    integers, reals = Parcel([draws.integers, draws.reals], logits.device).tensors
-    penalised = len(draws.seen) > 0
-    scores = _penalised(logits[integers[:, 0]], reals[:, 3], draws) if penalised else logits
-    block = min(MOST_BLOCK, triton.next_power_of_2(vocab))
-    sample_rows[(len(out),)](
-        logits, scores, integers, reals, out, int(penalised), int(draws.measure),
+@triton.jit(do_not_specialize=["width"])
+def penalise_rows(
+    LOGITS, SCORES, DRAWS, REALS, TABLES, CACHED, width, VOCAB: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr
+):
+    """`SCORES` starts as a copy of each draw's logits. A repeated token is written several times, with one value."""
+    draw = tl.program_id(0).to(tl.int64)
+    fields = DRAWS + draw * 5
+    logits, penalty = LOGITS + tl.load(fields).to(tl.int64) * VOCAB, tl.load(REALS + tl.load(fields + 1) * 4 + 3)
+    table, end = TABLES + tl.load(fields + 2) * width, tl.where(penalty != 1, tl.load(fields + 3), 0)
+    for start in range(0, end, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        page = tl.load(table + at // PAGE, mask=at < end, other=0).to(tl.int64)
+        token = tl.load(CACHED + page * PAGE + at % PAGE, mask=at < end, other=0)
+        logit = tl.load(logits + token)
+        tl.store(SCORES + draw * VOCAB + token, tl.where(logit > 0, logit / penalty, logit * penalty), mask=at < end)
+
+
+def sample(logits: Tensor, draws: Draws, state: DeviceState, out: Tensor) -> None:
+    vocab, table, scores = logits.shape[1], upload(draws.table, logits.device), logits
+    if draws.penalised:
+        scores = logits[table[:, 0]]
+        penalise_rows[(len(table),)](
+            logits, scores, table, state.reals, state.tables, state.cached_tokens, state.tables.shape[1],
+            VOCAB=vocab, PAGE=state.page_size, BLOCK=1024, num_warps=4, **FMA,
+        )  # fmt: skip
+    block = min(MAX_BLOCK, triton.next_power_of_2(vocab))
+    sample_rows[(len(table),)](
+        logits, scores, table, state.integers, state.reals, out, int(draws.penalised), int(draws.measure),
         VOCAB=vocab, BLOCK=block, BLOCKS=triton.next_power_of_2(triton.cdiv(vocab, block)), num_warps=16, **FMA,
     )  # fmt: skip
-    return out
-
-
-def _penalised(scores: Tensor, penalties: Tensor, draws: Draws) -> Tensor:
-    """`scores` is a copy, with a row for each draw."""
-    seen = [draws.seen[begin:end] for begin, end in draws.integers[:, 5:].tolist()]
-    pairs = np.stack([np.repeat(np.arange(len(seen)), [len(tokens) for tokens in seen]), np.concatenate(seen)])
-    draw, token = upload(pairs, scores.device)
-    before = scores[draw, token]
-    scores[draw, token] = torch.where(before > 0, before / penalties[draw], before * penalties[draw])
-    return scores

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from thermo_engine.api.checks import one_of
-from thermo_engine.api.setup import Setup
+from thermo_engine.api.config import EngineConfig
 from thermo_engine.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
-    from thermo_engine.api.host import Host
+    from thermo_engine.api.engine import EngineClient
 
 
 @dataclass(frozen=True)
-class Place:
+class WorkerResources:
     """What each worker is given."""
 
     gpu: bool
@@ -22,12 +22,12 @@ class Place:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe(Setup):
+class WorkerConfig(EngineConfig):
     name: str
     model: str
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, setup: Setup) -> Self:
+    def of(cls, checkpoint: Checkpoint, setup: EngineConfig) -> Self:
         name, device = checkpoint.name, one_of(setup.device, "with --workers, --device", ("auto", "cpu", "cuda"))
         changes: dict[str, Any] = {
             "revision": checkpoint.revision,  # The driver's commit, so that a branch that moves cannot mix two models.
@@ -36,12 +36,12 @@ class Recipe(Setup):
         model = os.path.abspath(name) if os.path.isdir(name) else name
         return cls(name=name, model=model, **setup.as_keywords() | changes)
 
-    def open(self, place: Place) -> "Host":
+    def open(self, place: WorkerResources) -> "EngineClient":
+        from thermo_engine.api.engine import EngineClient
         from thermo_engine.kernels.machine import usable_memory
 
         checkpoint, kv_cache = replace(self.open_checkpoint(self.model), name=self.name), self.kv_cache
         if kv_cache is None and not place.gpu:  # Left alone, each engine of a machine would claim the same half.
             kv_cache = int(usable_memory() / 2 * place.share)
-        return self.open_engine(
-            checkpoint, device="cuda" if place.gpu else "cpu", kv_cache=kv_cache, threads=place.cores
-        )
+        device = "cuda" if place.gpu else "cpu"
+        return EngineClient(checkpoint, replace(self, device=device, kv_cache=kv_cache, threads=place.cores))

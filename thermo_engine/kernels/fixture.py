@@ -1,6 +1,5 @@
 """Seeded inputs for checking a back end: the same numbers whichever back end and device they are for."""
 
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,21 +9,24 @@ from torch import Tensor
 
 from thermo_engine.checkpoint import ModelConfig
 from thermo_engine.kernels.interface import Backend, QKNorm, Step
-from thermo_engine.kernels.plan import Plan, empty_plan
+from thermo_engine.kernels.state import DeviceState
+from thermo_engine.kernels.step import Rows, SlotArrays
 
-Rows = list[tuple[int, int]]  # Sequence and position.
+Places = list[tuple[int, int]]  # The slot and position of each row.
 
 PREFIX, TRACES = 512, 18  # Enough for a shared-prefix pass at any group size.
 LENGTHS = [PREFIX + 40, *(PREFIX + 1 + trace % 3 for trace in range(1, TRACES)), 1, 17]  # The last two share nothing.
 
 
-class Trial:
+class KernelFixture:
+    """One layer's cache, filled for traces that share a prefix and for two that do not."""
+
     def __init__(self, backend: Backend[Any, Any], config: ModelConfig) -> None:
         self.backend, self.config = backend, config
         self._random = np.random.default_rng(0)
-        self.decode: Rows = [(sequence, length - 1) for sequence, length in enumerate(LENGTHS)]
-        self.apart: Rows = [self.decode[0], *self.decode[TRACES:]]
-        self.prefill: Rows = [(0, position) for position in range(PREFIX - 30, LENGTHS[0])]
+        self.decode: Places = [(sequence, length - 1) for sequence, length in enumerate(LENGTHS)]
+        self.apart: Places = [self.decode[0], *self.decode[TRACES:]]
+        self.prefill: Places = [(0, position) for position in range(PREFIX - 30, LENGTHS[0])]
 
     def noise(self, *shape: int) -> Tensor:
         return torch.from_numpy(self._random.standard_normal(shape, np.float32)).to(self.backend.device)
@@ -32,26 +34,16 @@ class Trial:
     def weight(self, outputs: int, inputs: int) -> Tensor:
         return self.noise(outputs, inputs).div(inputs**0.5).to("cpu", self.backend.dtype)
 
-    def prepare(self, rows: Rows) -> Step:
-        step: Step = self.backend.prepare(self._plan(rows), self.config)
+    def prepare(self, rows: Places) -> Step:
+        step: Step = self.backend.prepare(self._rows(rows), self.state)
         return step
 
-    def store(self, rows: Rows, step: Step) -> Tensor:
+    def store(self, rows: Places, step: Step) -> Tensor:
         return self.backend.rotate_and_store(self._qkv[self._indices(rows)], self._norm, step, self._cache)
 
-    def attend(self, rows: Rows) -> Tensor:
+    def attend(self, rows: Places) -> Tensor:
         step = self.prepare(rows)
-        return self.backend.attend(self.store(rows, step), step.tau[-1], step, self._cache)
-
-    def replay(self, rows: Rows) -> Tensor:
-        """As `attend`, through a graph that was captured on padding."""
-        ops, config, cache, norm = self.backend, self.config, self._cache, self._norm
-        size = min((size for size in ops.graph_sizes if size >= len(rows)), default=len(rows))
-        qkv = self._qkv[self._indices(rows) + [0] * (size - len(rows))]
-        step: Any = ops.prepare_in_place(empty_plan(config.layers, config.heads), config, size)
-        run = ops.capture(lambda: ops.attend(ops.rotate_and_store(qkv, norm, step, cache), step.tau[-1], step, cache))
-        ops.prepare_in_place(self._plan(rows), config, size)
-        return run()[: len(rows)]
+        return self.backend.attend(self.store(rows, step), self.state.taus[-1], step, self._cache)
 
     @cached_property
     def _stored(self) -> dict[tuple[int, int], int]:
@@ -60,7 +52,7 @@ class Trial:
         rows = [(s, p) for s, (start, end) in enumerate(zip(starts, LENGTHS, strict=True)) for p in range(start, end)]
         return {row: index for index, row in enumerate(rows)}
 
-    def _indices(self, rows: Rows) -> list[int]:
+    def _indices(self, rows: Places) -> list[int]:
         return [self._stored[row] for row in rows]
 
     @cached_property
@@ -79,27 +71,30 @@ class Trial:
         return None if kind == "none" else QKNorm(q, k, self.config.norm_eps, before_rope=kind == "before_rope")
 
     @cached_property
-    def _tables(self) -> np.ndarray:
-        size, pages = self.backend.page_size, 0
-        tables = np.zeros((len(LENGTHS), -(-max(LENGTHS) // size)), np.int32)
-        for sequence, position in reversed(self._stored):
+    def state(self) -> DeviceState:
+        config, size, pages = self.config, self.backend.page_size, 0
+        slots = SlotArrays(len(LENGTHS), -(-max(LENGTHS) // size), config.layers, config.heads)
+        for slot, position in reversed(self._stored):
             if position % size == 0:
-                tables[sequence, position // size] = pages = pages + 1
-        tables[1:TRACES, : PREFIX // size] = tables[0, : PREFIX // size]
-        return tables
+                slots.tables[slot, position // size] = pages = pages + 1
+        slots.tables[1:TRACES, : PREFIX // size] = slots.tables[0, : PREFIX // size]
+        slots.taus[-1] = np.random.default_rng(3).uniform(0.6, 1.4, slots.taus[-1].shape)
+        slots.integers[:] = [((slot - 5) << 40, slot % 4 * 5) for slot in range(len(LENGTHS))]
+        slots.reals[:] = [(i % 5 / 3, 1 - i % 3 / 5, i % 2 / 20, 1.05 if i < 12 else 1) for i in range(len(LENGTHS))]
+        state = self.backend.new_state(slots, config, pages + 1)
+        state.cached_tokens.copy_(torch.arange(size) * 997 % config.vocab)
+        return state
 
     @cached_property
     def _cache(self) -> Tensor:
-        cache = self.backend.new_cache(1, int(self._tables.max()) + 1, self.config.kv_heads, self.config.head_dim)[0]
+        config = self.config
+        cache = self.backend.new_cache(1, len(self.state.cached_tokens), config.kv_heads, config.head_dim)[0]
         cache.view(torch.int16).fill_(-1)  # NaN, in every format.
         self.backend.rotate_and_store(self._qkv, self._norm, self.prepare(list(self._stored)), cache)
         return cache
 
-    def _plan(self, rows: Rows) -> Plan:
-        config, (sequences, positions) = self.config, np.array(rows, np.int32).T.copy()
-        tau = np.ones((config.layers, len(rows), config.heads), np.float32)
-        tau[-1] = np.random.default_rng(3).uniform(0.6, 1.4, (len(self._stored), config.heads))[self._indices(rows)]
-        nothing = empty_plan(config.layers, config.heads)
-        return replace(
-            nothing, tokens=positions, positions=positions, sequences=sequences, tables=self._tables, tau=tau
-        )
+    def _rows(self, places: Places) -> Rows:
+        slots, positions = np.array(places).T
+        rows = Rows(positions, positions, slots, np.array([1, 1, 0.5, 0], np.float32)[(positions + 1) % 4])
+        self.state.update(rows)
+        return rows

@@ -1,0 +1,259 @@
+"""Gives the engine the traces that the votes still need, and cancels those that cannot matter.
+
+All of it runs in the caller's thread, so text and votes never hold up a step.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+import numpy as np
+
+from thermo_engine.api.job import Job
+from thermo_engine.api.options import ATTENTION_TOP
+from thermo_engine.api.results import Piece, Result, Settings, Trace, Usage
+from thermo_engine.api.traces import TraceBuilder
+from thermo_engine.checkpoint import Checkpoint
+from thermo_engine.engine.core import EngineCore, Inbox, Output
+from thermo_engine.engine.sequence import Request, SamplingParams, Sequence
+from thermo_engine.voting import Election, Equivalence
+
+MIN_BUSY_TRACES = 12  # With fewer at once, a close vote waits for one round of traces after another.
+_STOP_STRING_SECONDS = 0.025  # A trace runs on past its stop string until its caller has seen that, so not for long.
+
+# The options that a result repeats, so that it can be made again. Its traces state their own τ and temperature.
+_REPORTED = """seed tau_from n top_p top_k min_p repetition_penalty ignore_eos paired raw system think thinking_budget
+    prefix task vote theta beta low early_stop""".split()  # noqa: SIM905
+
+
+class SweepState:
+    """One prompt's sweep while it runs: which traces have launched and ended, and how its vote stands."""
+
+    def __init__(
+        self,
+        job: Job,
+        checkpoint: Checkpoint,
+        engine_settings: dict[str, Any],
+        cache_tokens: int,
+        equivalence: Equivalence,
+    ) -> None:
+        options = job.options
+        self.job, self._tokenizer, self._engine_settings = job, checkpoint.tokenizer, engine_settings
+        self.request = Request(
+            prompt=np.array(job.tokens, np.int32),
+            tau_start=job.start,
+            max_tokens=min(job.max_tokens, cache_tokens - len(job.tokens) + 1),  # The last token is never stored.
+            sampling=SamplingParams(
+                options.top_p,
+                options.top_k,
+                options.min_p,
+                options.repetition_penalty,
+                measure=options.logprobs or options.decoding_entropy,
+                attention_top=ATTENTION_TOP if options.entropy else 0,
+                top_logprobs=options.top_logprobs,
+            ),
+            stop_ids=frozenset() if options.ignore_eos else checkpoint.stop_ids,
+        )
+        self._samples = [(variant, sample) for variant in job.variants for sample in variant.samples]
+        self._rng_keys = job.rng_keys()
+        self._election = None
+        if options.rule:
+            taus, samples = [variant.mean for variant, _ in self._samples], [sample for _, sample in self._samples]
+            self._election = Election(taus, samples, options.rule, equivalence, options.early_stop)
+        # With no early stop, the traces of a variant launch together, which lets them share rows.
+        stops_early = self._election and options.early_stop != "off"
+        self._unlaunched = deque(self._election.order if self._election and stops_early else range(len(self._samples)))
+        self._launched: list[int] = []  # In order, less any at the end that have been cancelled.
+        self._longest = 0
+        self._ended: dict[int, Trace] = {}
+        self.running: dict[int, TraceBuilder] = {}  # Until the engine has given each back.
+
+    @property
+    def done(self) -> bool:
+        return not self.running and (not self._unlaunched or bool(self._election and self._election.decided))
+
+    @property
+    def longest(self) -> int:
+        """How long its traces get: the most that one has been seen to take, and until then the most allowed."""
+        return self._longest or self.request.max_tokens
+
+    def launch(self, spare: int = 0) -> list[Sequence]:
+        """The traces that the vote needs next, and up to `spare` more that it may come to need."""
+        unneeded = len(self._samples) - self._election.needed() if self._election else 0
+        sequences: list[Sequence] = []
+        while self._unlaunched and (len(self._unlaunched) > unneeded or len(sequences) < spare):
+            if self._matters(index := self._unlaunched.popleft()):
+                self.running[index] = self._builder(index)
+                self._launched.append(index)
+                sequences.append(self.running[index].sequence)
+        return sequences
+
+    def needless(self) -> list[Sequence]:
+        """The running traces that have just ceased to matter. They are always the last to have launched."""
+        indices = []
+        while self._launched and not self._matters(self._launched[-1]):
+            indices.append(self._launched.pop())
+        return [self.running[index].sequence for index in indices if index in self.running]
+
+    def give_up(self) -> list[Sequence]:
+        """Launches nothing more, and returns what is running."""
+        self._unlaunched.clear()
+        return [builder.sequence for builder in self.running.values()]
+
+    def receive(self, output: Output, pieces: list[Piece] | None) -> list[Sequence]:
+        """Adds to `pieces`, if they are wanted. Returns the traces that have reached a stop string."""
+        stopped, finished = [], {sequence.index for sequence in output.finished}
+        for at, (index, token) in enumerate(zip(output.indices, output.tokens, strict=True)):
+            if index not in self._ended:
+                builder = self.running[index]
+                builder.add(token, output.measures[at] if output.measures else None, index in finished, pieces)
+                if builder.trace:
+                    self._end(index, builder.trace)
+                    stopped += [] if index in finished else [builder.sequence]
+        for sequence in output.finished:
+            builder = self.running.pop(sequence.index)
+            if not builder.trace:
+                self._end(sequence.index, builder.finish(pieces))
+        return stopped
+
+    def result(self) -> Result:
+        job, request = self.job, self.request
+        traces = [self._ended.get(index) or self._builder(index).finish(None) for index in range(len(self._samples))]
+        reported = {name: getattr(job.options, name) for name in _REPORTED}
+        return Result(
+            id=job.id,
+            prompt=job.prompt,
+            prompt_token_ids=job.tokens,
+            settings=Settings(
+                self._engine_settings, **reported, max_tokens=request.max_tokens, stop=[*job.options.stop]
+            ),
+            traces=traces,
+            vote=self._election.vote() if self._election else None,
+            usage=Usage(request.prefill_tokens, sum(len(trace.token_ids) for trace in traces)),
+        )
+
+    def _builder(self, index: int) -> TraceBuilder:
+        variant, sample = self._samples[index]
+        sequence = Sequence(self.request, variant.tau, index, variant.temperature, self._rng_keys[index])
+        return TraceBuilder(self.job, variant, sample, sequence, self._tokenizer)
+
+    def _end(self, index: int, trace: Trace) -> None:
+        self._ended[index] = trace
+        self._longest = max(self._longest, len(trace.token_ids))
+        if self._election and trace.finish_reason != "cancelled":
+            self._election.record(index, trace.answer)
+
+    def _matters(self, index: int) -> bool:
+        return self._election is None or self._election.matters(index)
+
+
+def busy_traces(device_traces: int, weight_tokens: int, length: int) -> int:
+    """How many traces that grow to `length` keep a device busy, if `device_traces` short ones do.
+
+    A step reads the weights once, and all of each trace, which on average is half grown. So long traces are never
+    free to add, however idle the arithmetic units are.
+    """
+    return min(device_traces, max(2 * weight_tokens // length, MIN_BUSY_TRACES))
+
+
+class SweepLauncher:
+    """Runs one call's jobs, and keeps the engine's batch full.
+
+    `begin` makes a job's state, and `busy` says how many traces of a given length keep the device busy. Up to that
+    many, a trace that may not be needed costs little. Results come in the order of the jobs, unless not `ordered`.
+    """
+
+    def __init__(
+        self,
+        core: EngineCore,
+        jobs: Iterable[Job],
+        begin: Callable[[Job], SweepState],
+        busy: Callable[[int], int],
+        ordered: bool = True,
+    ) -> None:
+        self.inbox = Inbox()
+        self._core, self._jobs, self._begin, self._busy, self._ordered = core, deque(jobs), begin, busy, ordered
+        self._has_stop_strings = any(job.options.stop for job in self._jobs)
+        self._open: dict[Request, SweepState] = {}
+        self._unreported: deque[SweepState] = deque()
+        self._cancelled = self._with_pieces = False
+
+    def run(
+        self, with_pieces: bool = True, pace: Callable[[], float] | None = None
+    ) -> Generator[list[Piece] | list[Result], None, None]:
+        """Yields the pieces that arrived together, and each result. After the first, pieces wait `pace()` seconds."""
+        self._with_pieces = with_pieces
+        try:
+            self._steer(())
+            while self._unreported:
+                if pace:
+                    self.inbox.interval = min(pace(), _STOP_STRING_SECONDS) if self._has_stop_strings else pace()
+                if isinstance(outputs := self.inbox.get(), BaseException):
+                    raise outputs
+                yield self._receive(outputs)
+                while state := self._next_done():
+                    yield [state.result()]
+        finally:
+            self._give_up()
+
+    def results(self) -> list[Result]:
+        """Runs to the end. No text is made until a trace has ended, unless it may hold a stop string."""
+        return [event for events in self.run(with_pieces=False) for event in events if isinstance(event, Result)]
+
+    def cancel(self) -> None:
+        """From any thread, or a signal handler."""
+        self._cancelled = True
+        self.inbox.put([])
+
+    def _receive(self, outputs: list[Output]) -> list[Piece]:
+        pieces: list[Piece] = []
+        changed: dict[SweepState, None] = {}
+        for output in outputs:
+            state = self._open[output.request]
+            stopped = state.receive(output, pieces if self._with_pieces else None)
+            self._core.cancel(stopped)
+            if stopped or output.finished:
+                changed[state] = None
+        if changed or not outputs:
+            self._steer(changed)
+        return pieces
+
+    def _next_done(self) -> SweepState | None:
+        for state in self._unreported:
+            if state.request not in self._open:
+                self._unreported.remove(state)
+                return state
+            if self._ordered:
+                break
+        return None
+
+    def _steer(self, changed: Iterable[SweepState]) -> None:
+        """Cancels what cannot matter, and launches what is needed, then new prompts, then what may be needed."""
+        if self._cancelled:
+            self._give_up()
+        for state in changed:
+            self._core.cancel(state.needless())
+            self._launch(state)
+        self._open = {request: state for request, state in self._open.items() if not state.done}
+
+        running = sum(len(state.running) for state in self._open.values())
+        while self._jobs and running < self._core.scheduler.batch.size:
+            state = self._begin(self._jobs.popleft())
+            request = state.request
+            request.caller = self.inbox
+            request.streamed = self._with_pieces or request.sampling.measure or bool(state.job.options.stop)
+            self._open[request] = state
+            self._unreported.append(state)
+            running += self._launch(state, spare=0 if self._jobs else self._busy(state.longest) - running)
+        for state in self._open.values():
+            if (spare := self._busy(state.longest) - running) > 0:
+                running += self._launch(state, spare)
+
+    def _launch(self, state: SweepState, spare: int = 0) -> int:
+        if sequences := state.launch(spare):
+            self._core.submit(sequences)
+        return len(sequences)
+
+    def _give_up(self) -> None:
+        self._jobs.clear()
+        self._core.cancel(sequence for state in self._open.values() for sequence in state.give_up())

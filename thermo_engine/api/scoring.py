@@ -1,0 +1,99 @@
+"""What a model makes of given tokens: logits, entropies and log-probabilities.
+
+The tokens run as a trace whose whole reply is forced, so they share the batch and the cache with everything else.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from thermo_engine.api.checks import whole_number
+from thermo_engine.api.config import Capacity
+from thermo_engine.api.job import checked_token_ids, tau_maps
+from thermo_engine.api.options import ATTENTION_TOP, MAX_ATTENTION_TOP
+from thermo_engine.api.sweeps import parse_taus
+from thermo_engine.api.traces import LOGPROB, top_logprobs
+from thermo_engine.checkpoint import ModelConfig
+from thermo_engine.engine import sequence
+from thermo_engine.engine.core import EngineCore, Inbox
+from thermo_engine.engine.sequence import Request, SamplingParams
+from thermo_engine.errors import InputError, ThermoError
+
+
+class Scorer:
+    """Each call applies one τ or one map from position `start`. `Engine` documents the first two."""
+
+    def __init__(self, core: EngineCore, config: ModelConfig, capacity: Capacity) -> None:
+        self._core, self._config, self._capacity = core, config, capacity
+
+    def logits(self, token_ids: Sequence[int], tau: Any = 1.0, start: int = 0) -> torch.Tensor:
+        tokens = self._checked(token_ids)
+        # The trace ends at the first position whose logits are not finite, and any after it stay NaN.
+        logits = np.full((len(tokens), self._config.vocab), np.nan, np.float32)
+
+        def keep(first: int, rows: torch.Tensor, _: None) -> None:
+            logits[first : first + len(rows)] = rows.cpu().numpy()
+
+        self._force([*tokens, 0], tau, start, SamplingParams(), keep)
+        return torch.from_numpy(logits)
+
+    def entropies(
+        self, token_ids: Sequence[int], tau: Any = 1.0, start: int = 0, top: int = ATTENTION_TOP
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        config, top = self._config, whole_number(top, "--attention-top", 1, MAX_ATTENTION_TOP)
+        tokens = self._checked(token_ids)
+        decoding = np.full(len(tokens), np.nan, np.float32)
+        attention = np.full((len(tokens), config.layers, config.heads), np.nan, np.float32)
+
+        def keep(first: int, logits: torch.Tensor, entropy: torch.Tensor) -> None:
+            logprobs = logits.log_softmax(-1)
+            decoding[first : first + len(logits)] = -logprobs.exp().mul_(logprobs).sum(-1).cpu().numpy()
+            attention[first : first + len(logits)] = entropy.cpu().numpy()
+
+        self._force([*tokens, 0], tau, start, SamplingParams(attention_top=top), keep)
+        return torch.from_numpy(decoding), torch.from_numpy(attention)
+
+    def logprobs(
+        self, token_ids: Sequence[int], tau: Any = 1.0, start: int = 0, top: int = 0
+    ) -> list[tuple[float, list[tuple[int, float]]]]:
+        """For each token after the first, its log-probability, and the `top` likeliest in its place."""
+        tokens, sampling = self._checked(token_ids), SamplingParams(measure=True, top_logprobs=top)
+        measures = self._force(tokens, tau, start, sampling) if tokens[1:] else []
+        if len(measures) < len(tokens) - 1:
+            raise ThermoError("the model's logits were not finite; check the weights, or try a τ nearer 1")
+        return [(each[LOGPROB], top_logprobs(each, top)) for each in measures]
+
+    def _checked(self, token_ids: Sequence[int]) -> list[int]:
+        tokens = checked_token_ids(token_ids, self._config)
+        self._capacity.check_fits(len(tokens))
+        return tokens
+
+    def _force(
+        self,
+        tokens: list[int],
+        tau: Any,
+        start: int,
+        sampling: SamplingParams,
+        reader: Callable[[int, Any, Any], None] | None = None,
+    ) -> list[list[float]]:
+        """Computes all the tokens but the last. Returns the measures of each after the first, if any are asked for."""
+        maps = tau_maps(parse_taus(tau), self._config)
+        if len(maps) != 1:
+            raise InputError(f"--tau must be one number or one [layers, heads] map here, not a sweep of {len(maps)}")
+        inbox, start = Inbox(), whole_number(start, "start", 0)
+        request = Request(np.array(tokens[:1], np.int32), start, len(tokens) - 1, sampling)
+        request.caller, request.streamed, request.logits_reader = inbox, sampling.measure, reader
+        trace, measures = sequence.Sequence(request, maps[0], forced=tokens[1:]), []
+        try:
+            self._core.submit([trace])
+            while True:
+                if isinstance(outputs := inbox.get(), BaseException):
+                    raise outputs
+                measures += [each for output in outputs for each in output.measures]
+                if outputs[-1].finished:
+                    return measures
+        except KeyboardInterrupt:
+            self._core.cancel([trace])
+            raise

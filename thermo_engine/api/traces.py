@@ -1,0 +1,138 @@
+"""From a trace's tokens to its text, pieces and `Trace`, with the rules that need text: stop strings and the budget."""
+
+from thermo_engine.api.job import Job, Variant
+from thermo_engine.api.results import Piece, Trace
+from thermo_engine.checkpoint import TextStream, Tokenizer
+from thermo_engine.engine.sequence import FinishReason, Sequence, Tokens
+from thermo_engine.tags import THINK_CLOSE, is_thinking
+from thermo_engine.voting import extract_answer
+
+# The places in a token's measures, as the engine sends them.
+LOGPROB, DECODING_ENTROPY, ATTENTION_ENTROPY, FIRST_TOP = range(4)
+
+
+class Detokenizer:
+    """Turns one trace's tokens into its text, in the caller's thread, and cuts it at a stop string."""
+
+    def __init__(self, stream: TextStream, stops: tuple[str, ...], stop_ids: frozenset[int]) -> None:
+        self.stopped = False  # Whether a stop string has been found.
+        self._stream, self._stops, self._stop_ids = stream, stops, stop_ids
+        self._held = ""  # The end of the text, while it may be the start of a stop string.
+
+    def add(self, tokens: list[int], last: bool) -> str:
+        """Returns the text that is now certain. To know which token completes a stop string, add one at a time."""
+        text = self._stream.extend(tokens[:-1] if tokens and tokens[-1] in self._stop_ids else tokens)
+        if not self._stops:
+            return text
+        text = self._held + text
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        certain = len(text) if last else next(starts, len(text))
+        self._held = text[certain:]
+        return text[:certain]
+
+
+class ThinkingBudget:
+    """Forces `closing` if one trace is still thinking after `tokens`. The engine asks nothing of it until then."""
+
+    def __init__(self, tokens: int, closing: list[int], stream: TextStream, thinking: bool) -> None:
+        self.due: int | None = tokens
+        self._closing, self._stream, self._thinking = closing, stream, thinking
+        self._read = 0
+        self._recent = ""  # Enough of the end to complete a thinking tag.
+
+    def check(self, reply: Tokens) -> list[int]:
+        """The budget is over once the thinking has closed. If it has not yet opened, each new token is checked."""
+        earlier = self._recent + self._stream.extend(reply[self._read : -1].tolist())
+        text = earlier + self._stream.extend(reply[-1:].tolist())
+        self._thinking, self._recent, self._read = (
+            is_thinking(text, self._thinking),
+            text[-len(THINK_CLOSE) :],
+            len(reply),
+        )
+        self.due = None if self._thinking or THINK_CLOSE in text else len(reply) + 1
+        return self._closing if self._thinking and THINK_CLOSE not in earlier else []
+
+
+class TraceBuilder:
+    """Collects what the engine sends for one `Sequence`, and makes its pieces and its `Trace`."""
+
+    def __init__(self, job: Job, variant: Variant, sample: int, sequence: Sequence, tokenizer: Tokenizer) -> None:
+        self.sequence = sequence
+        self.trace: Trace | None = None  # Set when it ends, which at a stop string is before the engine knows.
+        self._job, self._variant, self._sample = job, variant, sample
+        self._detokenizer = Detokenizer(
+            tokenizer.stream(job.tokens), tuple(job.options.stop), sequence.request.stop_ids
+        )
+        self._tokens: list[int] = []
+        self._texts: list[str] = []
+        self._measures: list[list[float]] = []
+        if (budget := job.options.thinking_budget) is not None:
+            closing, stream = tokenizer.encode(f"\n{THINK_CLOSE}\n\n"), tokenizer.stream(job.tokens)
+            sequence.budget = ThinkingBudget(budget, closing, stream, job.starts_in_thinking)
+
+    def add(self, token: int, measures: list[float] | None, finished: bool, pieces: list[Piece] | None) -> None:
+        """One streamed token. If the engine has `finished` the trace, this may be its last."""
+        self._tokens.append(token)
+        if measures:
+            self._measures.append(measures)
+        reason = self.sequence.finish_reason if finished and len(self._tokens) == len(self.sequence.reply) else None
+        last = reason in ("stop", "length")
+        self._texts.append(self._detokenizer.add([token], last))
+        if self._detokenizer.stopped:
+            self.trace = self._trace("stop")
+        elif reason and last:
+            self.trace = self._trace(reason)
+        if pieces is not None:
+            pieces.append(self._piece(token, measures))
+
+    def finish(self, pieces: list[Piece] | None) -> Trace:
+        """For a trace that did not end on a streamed token: all its text is made at once."""
+        tokens = self.sequence.reply[len(self._tokens) :].tolist()
+        self._tokens += tokens
+        self._texts.append(self._detokenizer.add(tokens, last=True))
+        self.trace = self._trace(self.sequence.finish_reason or "cancelled")
+        if pieces is not None:
+            pieces.append(self._piece(None, None))
+        return self.trace
+
+    def _piece(self, token: int | None, measures: list[float] | None) -> Piece:
+        options = self._job.options
+        return Piece(
+            id=self._job.id,
+            index=self.sequence.index,
+            text=self._texts[-1],
+            token_id=token,
+            trace=self.trace,
+            logprob=measures[LOGPROB] if measures and options.logprobs else None,
+            top_logprobs=top_logprobs(measures, options.top_logprobs) if measures and options.top_logprobs else None,
+        )
+
+    def _trace(self, reason: FinishReason) -> Trace:
+        variant, options, measures = self._variant, self._job.options, self._measures
+        text, answer, top = "".join(self._texts), None, options.top_logprobs
+        if reason in ("stop", "length"):
+            thinking, cut = self._job.opens_thinking, reason == "length"
+            answer = extract_answer(options.prefix + text, options.task, thinking=thinking, truncated=cut)
+        return Trace(
+            tau=variant.mean,
+            temperature=variant.temperature,
+            sample=self._sample,
+            text=text,
+            token_ids=self._tokens,
+            answer=answer,
+            finish_reason=reason,
+            tau_map=variant.given_map,
+            logprobs=[each[LOGPROB] for each in measures] if options.logprobs else None,
+            top_logprobs=[top_logprobs(each, top) for each in measures] if top else None,
+            decoding_entropy=[each[DECODING_ENTROPY] for each in measures] if options.decoding_entropy else None,
+            attention_entropy=[each[ATTENTION_ENTROPY] for each in measures] if options.entropy else None,
+        )
+
+
+def top_logprobs(measures: list[float], count: int) -> list[tuple[int, float]]:
+    """The likeliest ids with their log-probabilities. A step has as many as any of its requests asked for."""
+    half = (len(measures) + FIRST_TOP) // 2
+    return list(zip(map(int, measures[FIRST_TOP:half]), measures[half:][:count], strict=False))

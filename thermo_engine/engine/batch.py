@@ -1,0 +1,313 @@
+"""The persistent batch: each running trace has a slot in a set of arrays that live from step to step. No tensors.
+
+A slot's row of `tokens` has three parts:
+
+    [0, length)        the prompt and the reply so far
+    [length, known)    forced tokens, which the next draws will take
+    [known, ...)       guesses: drafts, or a marker for a draw that the device has made and the host has not yet seen
+
+A step computes the positions [computed, end) of each slot, and draws a token after each from `length - 1` on. Prefill,
+decode, recomputation, forced tokens and drafts differ only in how far `end` lies. A wrong guess is taken back by
+lowering `computed`. Building a step and accepting its tokens are a few array operations, whatever the number of slots.
+Python runs for a single trace only on an event: it is added, forks, meets its budget or leaves.
+
+Traces of one prompt that have the same tokens share a row. The oldest is the *leader*, and holds the pages. The others
+are its *followers*: they draw from its logits with their own random numbers, and fork when their τ or token differs.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thermo_engine.engine.pages import PagePool, PageTables
+from thermo_engine.engine.sequence import Sequence
+from thermo_engine.kernels.step import FAILED, NOT_FORCED, Draws, Indices, Rows, SlotArrays, ranges
+
+NEVER = np.iinfo(np.int32).max  # A position that no trace reaches.
+
+
+class Reading(NamedTuple):
+    """Logits that go to a request's `logits_reader`: those of `outputs`, which begin at `position`."""
+
+    reader: Callable[[int, Any, Any], None]
+    position: int
+    outputs: range
+
+
+@dataclass
+class ScheduledStep:
+    """Everything that the runner needs for one step, and that the batch needs to accept its tokens."""
+
+    end: Indices  # [slots]: how far each is computed afterwards.
+    copies: list[tuple[int, int]]  # Pages to copy (from, to) before anything is written.
+    rows: Rows
+    outputs: Indices  # The rows whose logits are wanted.
+    draws: Draws
+    top_logprobs: int
+    readings: list[Reading]
+    slots: Indices  # [draws]
+    positions: Indices  # [draws]: where each drawn token goes.
+    epochs: Indices  # [draws]
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """What changes only on events: the order of the slots in a step, and what any of them wants measured."""
+
+    running: Indices  # By request and variant, so that those with a common prefix are adjacent. A leader comes first.
+    leaders: Indices
+    followers: Indices
+    group_sizes: Indices  # [slots]: a leader and its followers, or 0 for any other slot.
+    computing: NDArray[np.bool_]  # [slots]: the leaders that may have rows.
+    measure: bool
+    penalised: bool
+    attention_top: int
+    top_logprobs: int
+    readers: list[int]
+
+
+class Batch:
+    """The running traces. Each attribute that is an array has one entry for each slot."""
+
+    def __init__(self, arrays: SlotArrays, pool: PagePool) -> None:
+        self.size = size = len(arrays.tables)
+        self.sequences: dict[int, Sequence] = {}  # By slot, oldest first.
+        self.pages = PageTables(arrays, pool)
+        self.tokens = np.zeros((size, 0), np.int32)
+        self.prompt_length, self.length, self.known, self.max_length = np.zeros((4, size), np.int64)
+        self.computed = np.zeros(size, np.int64)  # Positions whose keys and values are cached, or on their way.
+        self.event_at = np.zeros(size, np.int64)  # The length at which it ends, or its budget must be checked.
+        self.fork_at = np.full(size, NEVER)  # For a leader whose followers have other τ: where τ starts.
+        self.leader = np.arange(size)
+        self.age, self.request_serial, self.trace_index = np.zeros((3, size), np.int64)
+        self.streamed, self.endless = np.zeros((2, size), bool)  # An endless trace has no stop token.
+        self._arrays, self._free, self._ages = arrays, list(reversed(range(size))), itertools.count()
+        self._tau_start = np.zeros(size, np.int64)
+        self._stop_ids = np.full((size, 1), FAILED)  # Padded with FAILED, which also ends a trace.
+        self._wants = np.zeros((size, 5), np.int64)  # The last five fields of `_Layout`.
+        self._epoch = np.zeros(size, np.int64)  # Raised to void a slot's draws in a step that is still pending.
+
+    # Each step
+
+    def build_step(self, end: Indices, copies: list[tuple[int, int]]) -> ScheduledStep | None:
+        """The step that computes each leader up to `end`, or None if that is nothing."""
+        layout = self.layout
+        begins = self.computed[layout.leaders]
+        counts = end[layout.leaders] - begins
+        row_slots, row_positions = layout.leaders.repeat(counts), ranges(begins, counts)
+        if not len(row_slots):
+            return None
+        outputs = (row_positions + 1 >= self.length[row_slots]).nonzero()[0]
+        slots = leaders = row_slots[outputs]
+        draw_outputs, positions = np.arange(len(outputs)), row_positions[outputs] + 1
+        readings = [self._reading(slot, leaders, positions) for slot in layout.readers if slot in leaders]
+        if len(layout.followers):  # A leader with followers has at most one output, and all of them draw from it.
+            slots = layout.running.repeat(np.bincount(leaders, minlength=self.size)[self.leader[layout.running]])
+            draw_outputs = draw_outputs.repeat(layout.group_sizes[leaders])
+            leaders, positions = leaders[draw_outputs], positions[draw_outputs]
+
+        forced = np.where(positions < self.known[slots], self.tokens[slots, positions], NOT_FORCED)
+        table = np.array((draw_outputs, slots, leaders, positions, forced), np.int32).T.copy()
+        gains = (row_positions >= self._tau_start[row_slots]).astype(np.float32)
+        attention_top = layout.attention_top if len(outputs) else 0
+        return ScheduledStep(
+            end=end,
+            copies=copies,
+            rows=Rows(self.tokens[row_slots, row_positions], row_positions, row_slots, gains, attention_top),
+            outputs=outputs,
+            draws=Draws(table, layout.measure, layout.penalised),
+            top_logprobs=layout.top_logprobs,
+            readings=readings,
+            slots=slots,
+            positions=positions,
+            epochs=self._epoch[slots],
+        )
+
+    def defer(self, step: ScheduledStep) -> None:
+        """Lets the next step be built before this one's tokens are known: it will take them on the device."""
+        unknown = ((self._epoch[step.slots] == step.epochs) & (step.positions >= self.known[step.slots])).nonzero()[0]
+        self.tokens[step.slots[unknown], step.positions[unknown]] = ~unknown
+
+    def accept(self, step: ScheduledStep, tokens: Indices) -> tuple[Indices, list[Sequence]]:
+        """Takes the tokens that the step drew. Returns the draws that were kept, and the traces that have finished."""
+        slots, positions = step.slots, step.positions
+        stops = (self._stop_ids[slots] == tokens[:, None]).any(axis=1)
+        valid = self._epoch[slots] == step.epochs
+        if (in_chain := slots[1:] == slots[:-1]).any():
+            valid &= self._verify(step, tokens, stops, in_chain)
+        kept = valid.nonzero()[0]
+        if len(kept) < len(slots):
+            slots, positions, tokens, stops = slots[kept], positions[kept], tokens[kept], stops[kept]
+        self.tokens[slots, positions] = tokens
+        self.length[slots] = lengths = positions + 1  # Of a slot's several draws, the last one counts.
+        np.maximum(self.known, self.length, out=self.known)
+
+        if len(followers := self.layout.followers):
+            leaders, last = self.leader[followers], self.length[followers] - 1
+            differs = self.tokens[followers, last] != self.tokens[leaders, last]
+            self._fork(followers[differs | (self.length[leaders] != last + 1)], self._last_token)
+        if not len(events := (stops | (lengths >= self.event_at[slots])).nonzero()[0]):
+            return kept, []
+        return kept[tokens != FAILED], [*filter(None, map(self._on_event, slots[events].tolist()))]
+
+    def _verify(self, step: ScheduledStep, tokens: Indices, stops: Any, in_chain: Any) -> Any:
+        """Which draws stand, where a slot has several. Each was made on the guess that the ones before it were right.
+
+        So a chain is kept up to its first draw that differs from the guess or stops, and the rest is taken back.
+        """
+        slots, positions, draws = step.slots, step.positions, np.arange(len(tokens))
+        first_of_chain = np.maximum.accumulate(np.where(np.append(False, in_chain), 0, draws))
+        breaks = stops | (tokens != self.tokens[slots, positions])
+        breaks_before = breaks.cumsum() - breaks
+        stands: NDArray[np.bool_] = breaks_before == breaks_before[first_of_chain]
+        cut_short = (stands & breaks)[:-1] & in_chain & (self._epoch[slots] == step.epochs)[:-1]
+        self.computed[slots[:-1][cut_short]] = positions[:-1][cut_short]
+        return stands
+
+    @cached_property
+    def layout(self) -> _Layout:
+        slots = np.fromiter(self.sequences, np.int64, len(self.sequences))
+        leaders = self.leader[slots]
+        running = slots[np.lexsort((self.age[leaders], self.trace_index[leaders], self.request_serial[slots]))]
+        leads, group_sizes = self.leader[running] == running, np.bincount(leaders, minlength=self.size)
+        measure, penalised, _, top_logprobs, _ = self._wants[slots].max(axis=0, initial=0).tolist()
+        # A step measures attention entropy over one K, which the oldest trace chooses. Those with another K wait.
+        tops, readers = self._wants[:, 2], slots[self._wants[slots, 4] > 0].tolist()
+        top = int(next(iter(tops[slots][tops[slots] > 0]), 0))
+        computing = (group_sizes > 0) & ((tops == 0) | (tops == top))
+        wants = bool(measure), bool(penalised), top, top_logprobs, readers
+        return _Layout(running, running[leads], running[~leads], group_sizes, computing, *wants)
+
+    def _reading(self, slot: int, output_slots: Indices, positions: Indices) -> Reading:
+        own, reader = np.flatnonzero(output_slots == slot), self.sequences[slot].request.logits_reader
+        assert reader
+        return Reading(reader, int(positions[own[0]]) - 1, range(own[0], own[-1] + 1))
+
+    # Events
+
+    def add(self, sequence: Sequence, leader: int | None = None) -> int:
+        """Gives it a slot, and no pages yet. A `leader` has the same tokens, and has computed none of them."""
+        request, sampling, arrays = sequence.request, sequence.request.sampling, self._arrays
+        slot = sequence.slot = self._free.pop()
+        length, max_length = len(sequence.tokens), len(request.prompt) + request.max_tokens
+        self.sequences[slot] = sequence
+        self._widen(max_length, len(request.stop_ids) + 1)
+        self.tokens[slot, :length], sequence.tokens = sequence.tokens, request.prompt
+        self.prompt_length[slot], self.max_length[slot] = len(request.prompt), max_length
+        self.length[slot] = self.known[slot] = length
+        self.age[slot], self.request_serial[slot] = next(self._ages), request.serial
+        self.trace_index[slot], self._tau_start[slot] = sequence.index, request.tau_start
+        self.streamed[slot], self.endless[slot] = request.streamed, not request.stop_ids
+        self._stop_ids[slot] = [*request.stop_ids, *[FAILED] * (self._stop_ids.shape[1] - len(request.stop_ids))]
+        penalised, reads = sampling.repetition_penalty != 1, request.logits_reader is not None
+        self._wants[slot] = sampling.measure, penalised, sampling.attention_top, sampling.top_logprobs, reads
+
+        arrays.taus[:, slot] = sequence.tau.values
+        arrays.integers[slot] = sequence.rng_key, sampling.top_k
+        arrays.reals[slot] = sequence.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty
+        arrays.settings_sent[slot] = False
+
+        self._follow(slot, slot if leader is None else leader)
+        self._force(slot, sequence.forced)
+        self._check_budget(slot)
+        return slot
+
+    def remove(self, slots: list[int]) -> None:
+        """Gives each trace its tokens back, and frees its slot and pages."""
+        leaving = np.zeros(self.size, bool)
+        leaving[slots] = True
+        self._fork(np.flatnonzero(leaving[self.leader] & ~leaving), self._last_token)
+        for slot in slots:
+            sequence, length = self.sequences.pop(slot), self.length[slot]
+            sequence.slot, sequence.tokens = None, self.tokens[slot, :length].copy()
+            sequence.forced = self.tokens[slot, length : self.known[slot]].tolist()
+            self.pages.replace(slot, 0, [])
+            self.leader[slot] = slot
+        self.computed[slots], self.fork_at[slots] = 0, NEVER
+        self._epoch[slots] += 1
+        self._free += slots
+        self._forget_layout()
+
+    def fork_where_tau_starts(self) -> None:
+        """A row cannot be shared past the first position at which its traces have different τ."""
+        if not (reached := self.computed >= self.fork_at).any():
+            return
+        self.fork_at[reached] = NEVER
+        due = self.layout.followers[reached[self.leader[self.layout.followers]]]
+        differs = [self._tau_key(slot) != self._tau_key(self.leader[slot]) for slot in due.tolist()]
+        self._fork(due[np.array(differs, bool)], self._tau_key)
+
+    def _fork(self, followers: Indices, key: Callable[[int], Hashable]) -> None:
+        """These leave their leaders. Those of one leader with the same key stay together, on the leader's pages."""
+        if not len(followers):
+            return
+        new_leaders: dict[tuple[int, Hashable], int] = {}
+        for slot in followers[self.age[followers].argsort()].tolist():
+            old = int(self.leader[slot])
+            new = new_leaders.setdefault((old, key(slot)), slot)
+            if new == slot:
+                self.computed[slot] = computed = int(min(self.computed[old], self.length[slot] - 1))
+                self.pages.share(old, slot, computed)
+            self._follow(slot, new)
+        self._epoch[followers] += 1
+
+    def _follow(self, slot: int, leader: int) -> None:
+        self.leader[slot] = leader
+        if self._tau_key(slot) != self._tau_key(leader):
+            self.fork_at[leader] = self._tau_start[slot]
+        self._forget_layout()
+
+    def _on_event(self, slot: int) -> Sequence | None:
+        """Returns the slot's trace if its last token has finished it."""
+        sequence, (length, token) = self.sequences[slot], self._last_token(slot)
+        if token == FAILED:
+            sequence.finish_reason = "error"
+            self.length[slot] -= 1
+        elif token in sequence.request.stop_ids:
+            sequence.finish_reason = "stop"
+        elif length == self.max_length[slot]:
+            sequence.finish_reason = "length"
+        else:
+            self._check_budget(slot)
+        return sequence if sequence.finish_reason else None
+
+    def _check_budget(self, slot: int) -> None:
+        budget, begin, length = self.sequences[slot].budget, self.prompt_length[slot], self.length[slot]
+        if budget and budget.due is not None and begin + budget.due <= length:
+            self._force(slot, budget.check(self.tokens[slot, begin:length]))
+        due = begin + budget.due if budget and budget.due is not None else NEVER
+        self.event_at[slot] = min(due, self.max_length[slot])
+
+    def _force(self, slot: int, tokens: list[int]) -> None:
+        """A pending step may have drawn the next token freely, so that position is taken back."""
+        if tokens := tokens[: self.max_length[slot] - self.known[slot]]:
+            self.tokens[slot, self.known[slot] : self.known[slot] + len(tokens)] = tokens
+            self.known[slot] += len(tokens)
+            self.computed[slot] = min(self.computed[slot], self.length[slot] - 1)
+            self.pages.writable[slot] = 0
+            self._epoch[slot] += 1
+
+    def _last_token(self, slot: int) -> tuple[int, int]:
+        """With the length, since a follower's draw may have been voided while its leader's stood."""
+        length = int(self.length[slot])
+        return length, int(self.tokens[slot, length - 1])
+
+    def _tau_key(self, slot: int) -> bytes:
+        return self.sequences[slot].tau.key
+
+    def _widen(self, tokens: int, stop_ids: int) -> None:
+        """The tables grow to the largest request so far, since a whole context for each slot would waste memory."""
+        if (width := self.tokens.shape[1]) < tokens:
+            wider, used = np.zeros((self.size, max(tokens, 2 * width)), np.int32), list(self.sequences)
+            wider[used, :width] = self.tokens[used]
+            self.tokens = wider
+        if (more := stop_ids - self._stop_ids.shape[1]) > 0:
+            self._stop_ids = np.pad(self._stop_ids, [(0, 0), (0, more)], constant_values=FAILED)
+
+    def _forget_layout(self) -> None:
+        vars(self).pop("layout", None)

@@ -1,0 +1,193 @@
+"""Runs a back end's kernels, and then one whole replayed step, against the reference on its own device."""
+
+import contextlib
+import hashlib
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from thermo_engine.checkpoint import ModelConfig, Weights
+from thermo_engine.checkpoint.random_tensors import RandomTensors
+from thermo_engine.engine.batch import Reading
+from thermo_engine.engine.decoder import Decoder
+from thermo_engine.engine.runner import DRAWS_AT_ONCE, Runner
+from thermo_engine.engine.scheduler import Scheduler
+from thermo_engine.engine.sequence import Request, Sequence, TauMap
+from thermo_engine.errors import ThermoError
+from thermo_engine.kernels.fixture import KernelFixture
+from thermo_engine.kernels.interface import Backend
+from thermo_engine.kernels.reference import ReferenceBackend
+from thermo_engine.kernels.step import NOT_FORCED, Draws
+
+AnyBackend = Backend[Any, Any]
+
+# Of each row's norm. Rounding an input and an output to bfloat16 gives about 0.003; ignoring τ gives 0.2 or more.
+BOUNDS = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+WHOLE_STEP, _ROUNDINGS_IN_A_STEP = "a whole replayed step", 4  # The errors of its kernels add up.
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The outcome of one check."""
+
+    kernel: str
+    passed: bool
+    detail: str
+
+
+def check_kernels(backend: AnyBackend, config: ModelConfig, only: str | None = None) -> list[Finding]:
+    """It goes on after a failure, so that one run shows every fault."""
+    reference, findings = ReferenceBackend(backend.device, backend.dtype), []
+    for kernel, operation in _operations():
+        if only not in (None, kernel):
+            continue
+        bound = BOUNDS[backend.dtype] * (_ROUNDINGS_IN_A_STEP if kernel == WHOLE_STEP else 1)
+        try:
+            with backend.active():
+                found, expected = (operation(KernelFixture(each, config)).float() for each in (backend, reference))
+            error = float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+            findings.append(Finding(kernel, error <= bound, f"relative error {error:.1e}, of {bound:g} allowed"))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            last_line = [*str(error).strip().splitlines()[-1:], ""][0]
+            findings.append(Finding(kernel, False, f"{type(error).__name__}: {last_line}"))
+    return findings
+
+
+def check_invariance(backend: AnyBackend, config: ModelConfig) -> list[Finding]:
+    """Whether a row's bits are the same in other batches. Where they are not, tokens may depend on the batch."""
+    fixture, c = KernelFixture(backend, config), config
+    with backend.active():
+        differing: set[int] = set()
+        width = c.heads * c.head_dim
+        for outputs, inputs in [
+            (width + 2 * c.kv_heads * c.head_dim, c.hidden),
+            (c.hidden, width),
+            (2 * c.mlp, c.hidden),
+            (c.hidden, c.mlp),
+            (c.vocab, c.hidden),
+        ]:
+            sizes = [
+                2,
+                7,
+                110,
+                DRAWS_AT_ONCE,
+                *([] if outputs == c.vocab else [backend.max_traces, backend.step_tokens]),
+            ]
+            weight = fixture.weight(min(outputs, 4096), inputs).repeat(-(-outputs // 4096), 1)[:outputs]
+            matrix, x = backend.pack((weight, None)), fixture.noise(max(sizes), inputs)
+            alone = backend.linear(x[:1], matrix)[0]
+            differing |= {rows for rows in sizes if not torch.equal(backend.linear(x[:rows], matrix)[0], alone)}
+        findings = [Finding("matmul", not differing, f"differs at {sorted(differing)} rows" if differing else "")]
+        alone = fixture.attend(fixture.decode[:1])[0]
+        findings.append(
+            Finding("attention among other traces", torch.equal(fixture.attend(fixture.apart)[0], alone), "")
+        )
+        findings.append(
+            Finding("attention over a shared prefix", torch.equal(fixture.attend(fixture.decode)[0], alone), "")
+        )
+        findings.append(Finding("attention in prefill", torch.equal(fixture.attend(fixture.prefill)[-1], alone), ""))
+    return findings
+
+
+def require_sound_kernels(backend: AnyBackend, config: ModelConfig, device_and_versions: str) -> None:
+    """Checks once for each device, version of the kernels and model shape."""
+    identity = hashlib.sha256(f"{device_and_versions} {backend.name} {backend.dtype} {config!r}".encode())
+    for source in sorted(
+        file for part in ("engine", "kernels") for file in (Path(__file__).parents[1] / part).rglob("*.py")
+    ):
+        identity.update(source.read_bytes())
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    passed = Path(home, "thermo-engine", "self-checks", identity.hexdigest()[:32])
+    if os.path.exists(passed):
+        return
+    if failures := [finding for finding in check_kernels(backend, config) if not finding.passed]:
+        what = "; ".join(f"{finding.kernel} ({finding.detail})" for finding in failures)
+        raise ThermoError(
+            f"--backend {backend.name} failed its self-check on {device_and_versions}: {what}. "
+            "--backend reference runs on any device, and `thermo-engine check` says more"
+        )
+    with contextlib.suppress(OSError):  # With a read-only home, it checks each time.
+        passed.parent.mkdir(parents=True, exist_ok=True)
+        passed.touch()
+
+
+def _operations() -> Iterator[tuple[str, Callable[[KernelFixture], Tensor]]]:
+    yield "embedding", _embed
+    yield "matmul", _linear
+    yield "SwiGLU", _swiglu
+    yield "add and RMSNorm", _add_norm
+    yield "QK-norm and RoPE", lambda fixture: fixture.store(fixture.prefill, fixture.prepare(fixture.prefill))
+    yield "attention in prefill", lambda fixture: fixture.attend(fixture.prefill)
+    yield "attention in decode", lambda fixture: fixture.attend(fixture.apart)
+    yield "attention over a shared prefix", lambda fixture: fixture.attend(fixture.decode)
+    yield "sampling", _sample
+    yield WHOLE_STEP, _whole_step
+
+
+def _embed(fixture: KernelFixture) -> Tensor:
+    tokens = torch.tensor([99, 0, 41], dtype=torch.int32, device=fixture.backend.device)
+    return fixture.backend.embed(tokens, fixture.backend.pack((fixture.weight(100, fixture.config.hidden), None)))
+
+
+def _linear(fixture: KernelFixture) -> Tensor:
+    ops, hidden = fixture.backend, fixture.config.hidden
+    matrix, x = ops.pack((fixture.weight(200, hidden), fixture.weight(1, 200)[0])), fixture.noise(13, hidden)
+    return torch.cat([ops.linear(x[:1], matrix), ops.linear(x, matrix, fixture.noise(13, 200))])
+
+
+def _swiglu(fixture: KernelFixture) -> Tensor:
+    gate, up = ((fixture.weight(fixture.config.mlp, 64), None) for _ in range(2))
+    return fixture.backend.swiglu(fixture.noise(5, 64), fixture.backend.pack_gated(gate, up))
+
+
+def _add_norm(fixture: KernelFixture) -> Tensor:
+    residual, update = fixture.noise(2, 5, fixture.config.hidden)
+    weight = fixture.noise(fixture.config.hidden)
+    return torch.cat([fixture.backend.add_norm(residual, addend, weight, 1e-6) for addend in (update, None)])
+
+
+def _sample(fixture: KernelFixture) -> Tensor:
+    """A few dozen tokens hold nearly all the mass, so that rounding does not tip a draw to a neighbour."""
+    logits = fixture.noise(3, fixture.config.vocab)
+    logits[:, :: max(fixture.config.vocab // 40, 1)] += 20
+    table = np.array([(slot // 7, slot, 0, 9 * slot, NOT_FORCED) for slot in range(20)], np.int32)
+    out = logits.new_empty(len(table), 3)
+    for draws, penalised in (slice(12), True), (slice(12, None), False):
+        fixture.backend.sample(logits, Draws(table[draws], True, penalised), fixture.state, out[draws])
+    token, logprob, entropy = out.T
+    return torch.stack([token.sin(), token.cos(), logprob, entropy], 1)  # Any other token is then a large error.
+
+
+def _whole_step(fixture: KernelFixture) -> Tensor:
+    """The logits of a decode step of three traces, through the scheduler, the runner and a graph.
+
+    The model has the real one's attention, in two thin layers. The traces have forked, the step opens a new page, and
+    it takes its tokens on the device from the step before. Those were forced, so that rounding cannot change them.
+    """
+    backend, config = fixture.backend, replace(fixture.config, layers=2, mlp=256, vocab=512, max_positions=1024)
+    page_bytes = math.prod(backend.page_shape(config.kv_heads, config.head_dim)) * backend.cache_dtype.itemsize
+    runner = Runner(Decoder(config, Weights(config, RandomTensors(config)), backend), 16 * config.layers * page_bytes)
+    scheduler = Scheduler(runner.slots, runner.pool, runner.costs, backend.step_tokens)
+    logits: list[Tensor] = []
+    request = Request(np.arange(backend.page_size, dtype=np.int32), backend.page_size - 1, max_tokens=3)
+    taus = np.random.default_rng(0).uniform(0.6, 1.4, (3, config.layers, config.heads))
+    scheduler.waiting.add([Sequence(request, TauMap.filled(tau, *tau.shape), i) for i, tau in enumerate(taus)])
+    for is_last in (False, False, True):  # The shared prompt, its last token under each τ, and the decode step.
+        step = scheduler.schedule()
+        assert step
+        step.draws.table[:, 4] = 100 + step.slots
+        if is_last:
+            step.readings.append(Reading(lambda _, rows, __: logits.append(rows.clone()), 0, range(len(taus))))
+        runner.launch(step)
+        scheduler.advance(step)
+        scheduler.batch.defer(step)
+    return logits[0]

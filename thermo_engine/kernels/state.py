@@ -1,0 +1,80 @@
+"""What stays on the device from one step to the next, beside the weights and the KV cache."""
+
+import numpy as np
+import torch
+
+from thermo_engine.checkpoint import ModelConfig
+from thermo_engine.kernels.step import Rows, SlotArrays, ranges
+from thermo_engine.kernels.transfer import StagingBuffer, upload
+
+_ROPE_BLOCK = 1024  # Positions whose angles are made at once.
+
+
+class DeviceState:
+    """The tables that kernels index. Their addresses never change, so a captured graph always sees today's values.
+
+    With `mirrored`, the device has its own copy of the slot arrays. Without, the kernels read the host's memory.
+    """
+
+    def __init__(
+        self,
+        host: SlotArrays,
+        config: ModelConfig,
+        pages: int,
+        page_size: int,
+        max_draws: int,
+        device: torch.device,
+        mirrored: bool,
+    ) -> None:
+        self.host, self._rope, self._device, self._mirrored = host, config.rope, device, mirrored
+        self.page_size = page_size
+        self.group = config.heads // config.kv_heads  # Query heads for each KV head.
+        self.taus, self.integers, self.reals, self.tables = (
+            torch.from_numpy(values).to(device, copy=mirrored)
+            for values in (host.taus, host.integers, host.reals, host.tables)
+        )
+        # RoPE's cos and sin by position. A long context's are large and slow to make, so they are filled as needed.
+        shape = host.tables.shape[1] * page_size, config.head_dim // 2
+        self.cos, self.sin = (torch.empty(shape, dtype=torch.float32, device=device) for _ in range(2))
+        self._rope_filled = 0
+        # The token at each place in the cache. A penalty reads a trace's history from here, through its page table.
+        self.cached_tokens = torch.empty(pages, page_size, dtype=torch.int32, device=device)
+        # The latest step's results: the token, its log-probability and the decoding entropy of each draw.
+        self.sampled = torch.empty(max_draws, 3, dtype=torch.float32, device=device)
+
+    def update(self, rows: Rows) -> None:
+        """Brings the device up to date for a step over these rows."""
+        if (end := int(rows.positions.max()) + 1) > self._rope_filled:
+            self._fill_rope(min(end + _ROPE_BLOCK, len(self.cos)))
+        if self._mirrored:
+            self._send_settings()
+            self._send_pages()
+
+    def _fill_rope(self, end: int) -> None:
+        """Angles are rounded to float32, as they were in training."""
+        begin, rope = self._rope_filled, self._rope
+        angles = np.outer(np.arange(begin, end, dtype=np.float32), np.array(rope.inverse_frequencies, np.float32))
+        for table, wave in (self.cos, np.cos), (self.sin, np.sin):
+            values = (wave(angles.astype(np.float64)) * rope.attention_factor).astype(np.float32)
+            if self._mirrored or not table.is_cpu:
+                table[begin:end] = upload(values, self._device)
+            else:  # A copy by torch would wake its threads, which then spin on the cores that the kernels need.
+                table.numpy()[begin:end] = values
+        self._rope_filled = end
+
+    def _send_settings(self) -> None:
+        host = self.host
+        if len(new := np.flatnonzero(~host.settings_sent)):
+            arrays = new, host.taus[:, new], host.integers[new], host.reals[new]
+            slots, taus, integers, reals = StagingBuffer(arrays, self._device).tensors
+            self.taus[:, slots], self.integers[slots], self.reals[slots] = taus, integers, reals
+            host.settings_sent[new] = True
+
+    def _send_pages(self) -> None:
+        host = self.host
+        if len(grown := np.flatnonzero(host.pages_sent < host.page_counts)):
+            counts = host.page_counts[grown] - host.pages_sent[grown]
+            entries = grown.repeat(counts), ranges(host.pages_sent[grown], counts)
+            slots, places, pages = upload(np.array([*entries, host.tables[entries]], np.int32), self._device)
+            self.tables[slots, places] = pages
+            host.pages_sent[grown] += counts

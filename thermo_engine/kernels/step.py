@@ -1,0 +1,69 @@
+"""How the host describes the batch, and one step of it, to a back end. It holds NumPy arrays only.
+
+A *slot* is the place of one running trace in the batch. A *row* is one position of one slot that a step computes, and
+a *draw* is one token that it samples.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.signedinteger]
+Floats = NDArray[np.float32]
+
+NOT_FORCED = -1  # In a draw: sample the token.
+FAILED = -1  # From the sampler, in place of a token: the logits were not all finite.
+
+
+class SlotArrays:
+    """What the kernels look up by slot. It changes only when a trace is admitted or gets a page.
+
+    The columns of `integers`:
+        rng_key   round r of a draw uses Philox4x32-10 with this key and the counter (position, r, 0, 0)
+        top_k     0 for no limit
+    The columns of `reals`: temperature (0 is greedy), top_p, min_p, repetition penalty.
+
+    They apply in transformers' order: penalty, temperature, top-k, top-p, min-p. Tokens tied at a cut all stay.
+    """
+
+    def __init__(self, slots: int, max_pages: int, layers: int, heads: int) -> None:
+        self.taus = np.ones((layers, slots, heads), np.float32)
+        self.integers = np.zeros((slots, 2), np.int64)
+        self.reals = np.ones((slots, 4), np.float32)
+        self.tables = np.zeros((slots, max_pages), np.int32)
+        self.page_counts = np.zeros(slots, np.int64)
+        # A device with its own copy is sent only what it lacks: new settings, and the end of a page table.
+        self.settings_sent = np.zeros(slots, bool)
+        self.pages_sent = np.zeros(slots, np.int64)
+
+
+class Rows(NamedTuple):
+    """Each array is [rows]. A slot's rows are adjacent and ascending, and slots that share a prefix are adjacent."""
+
+    tokens: Indices  # ~i stands for the result of the previous step's draw i, which the host has not seen yet.
+    positions: Indices
+    slots: Indices
+    gains: Floats  # A row's temperature is 1 + gain × (τ − 1). The gain is 0 before τ starts.
+    attention_top: int = 0  # How many of a head's largest weights its entropy is taken over, or 0 for no entropy.
+
+
+class Draws(NamedTuple):
+    """The columns of `table`:
+
+    output     the row of logits; ascending, and several draws may read one
+    slot       whose sampling settings apply
+    leader     whose pages hold the earlier tokens, for the penalty: the slot itself, unless it shares another's row
+    position   of the token that is drawn
+    forced     the token to take, or NOT_FORCED
+    """
+
+    table: NDArray[np.int32]  # [draws, 5]
+    measure: bool = False  # Whether log-probabilities and entropies are wanted.
+    penalised: bool = False  # Whether any slot has a penalty.
+
+
+def ranges(begins: Indices, counts: Indices) -> Indices:
+    """The ranges [begin, begin + count), one after another."""
+    offsets: Indices = (begins + counts - counts.cumsum()).repeat(counts)
+    return offsets + np.arange(len(offsets))
