@@ -1,6 +1,7 @@
 """Renders chat messages through a checkpoint's template. That is a foreign program, so it runs confined."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +9,28 @@ from thermo_engine.checkpoint.families import Thinking
 from thermo_engine.checkpoint.fields import one_line
 from thermo_engine.confined import Confined
 from thermo_engine.errors import InputError
-from thermo_engine.tags import THINK_OPEN
+from thermo_engine.tags import THINK_CLOSE, THINK_OPEN
 
 Messages = Sequence[Mapping[str, Any]]
 
 # Templates skip a role that they do not know without a word, so no other is let through.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PROBE = [{"role": "user", "content": "Hello"}]
+# These texts cannot come from a template itself, so they show where it puts each part of a longer chat.
+_THOUGHT, _REPLY, _FOLLOW_UP = "thought7391", "reply7391", "followup7391"
+_EMPTY_THINKING = f"{THINK_OPEN}\n\n{THINK_CLOSE}\n\n"
 
 TEMPLATE_SECONDS, TEMPLATE_BYTES = 5.0, 512 << 20
 _RENDERER = Confined(Path(__file__).with_name("renderer.py"), seconds=TEMPLATE_SECONDS, memory=TEMPLATE_BYTES)
 
 
 class ChatTemplate:
-    def __init__(self, text: str, special_tokens: Mapping[str, str]) -> None:
+    """A checkpoint's Jinja template, and what its output shows about the model."""
+
+    def __init__(self, text: str, special_tokens: Mapping[str, str], empty_thinking: str | None = None) -> None:
+        """`empty_thinking` is given for a family whose chat models may think with no sign of it in the template."""
         self._text = text
+        self._empty_thinking = empty_thinking
         self._special_tokens = special_tokens
         self._runs_away = False  # Even on the probe, so that it is not waited for again.
 
@@ -33,25 +41,57 @@ class ChatTemplate:
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"The messages are not plain JSON values ({one_line(error)}).") from None
         if reply and "text" in reply:
+            if think is False and self._leaves_thinking_to_model:
+                return reply["text"] + (self._empty_thinking or _EMPTY_THINKING)
             return reply["text"]
         limits = f"it needs more than {TEMPLATE_SECONDS:g} s or {TEMPLATE_BYTES >> 20} MiB"
         cause = one_line(reply["error"]) if reply else limits
         raise InputError(f"The model's chat template failed ({cause}); change the messages, or use --raw.")
 
     def thinking(self) -> Thinking:
+        """Whether the model thinks. That is optional if `render` can turn it off."""
+        return "optional" if self._leaves_thinking_to_model else self._thinking_in_prompt
+
+    def after_reply(self) -> str:
+        """What it writes between an assistant's reply and the next user's text. Empty if that cannot be told."""
+        between, found, _ = self._probe_second_turn(_REPLY).partition(_REPLY)[2].partition(_FOLLOW_UP)
+        return between if found else ""
+
+    def writes_bos(self) -> bool:
+        """Whether it opens with the `bos_token` variable, rather than with a turn marker that happens to be BOS."""
+        return self._probe(think=None, bos_token="\0").startswith("\0")
+
+    @cached_property
+    def _thinking_in_prompt(self) -> Thinking:
         """Judged by what it writes: templates of models that never think also mention the tags."""
         on, off = self._probe(think=True), self._probe(think=False)
         if on != off and "think>" in on + off:
             return "optional"
         return "always" if on.rstrip().endswith(THINK_OPEN) else "never"
 
-    def writes_bos(self) -> bool:
-        """Whether it opens with the `bos_token` variable, rather than with a turn marker that happens to be BOS."""
-        return self._probe(think=None, bos_token="\0").startswith("\0")
+    @cached_property
+    def _leaves_thinking_to_model(self) -> bool:
+        """Whether the template has no switch and opens no thinking, although the model is likely to open its own.
 
-    def _probe(self, *, think: bool | None, **tokens: str) -> str:
+        The signs are its family, a default system prompt that asks for the tags, and thinking cut from earlier turns.
+        """
+        if self._thinking_in_prompt != "never":
+            return False
+        prompt = self._probe(think=None)
+        if not prompt or prompt.rstrip().endswith(THINK_CLOSE):
+            return False
+        if self._empty_thinking or THINK_OPEN in prompt:
+            return True
+        chat = self._probe_second_turn(f"{THINK_OPEN}\n{_THOUGHT}\n{THINK_CLOSE}\n\n{_REPLY}")
+        return _REPLY in chat and _THOUGHT not in chat
+
+    def _probe_second_turn(self, reply: str) -> str:
+        turns = [{"role": "assistant", "content": reply}, {"role": "user", "content": _FOLLOW_UP}]
+        return self._probe([*_PROBE, *turns], think=None)
+
+    def _probe(self, messages: Messages = _PROBE, /, *, think: bool | None, **tokens: str) -> str:
         """Empty if it fails: a broken template must not stand in the way of raw prompts."""
-        reply = self._ask(_PROBE, think, **tokens)
+        reply = self._ask(messages, think, **tokens)
         self._runs_away = reply is None
         return reply.get("text", "") if reply else ""
 

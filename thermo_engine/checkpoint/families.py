@@ -38,6 +38,7 @@ class Family:
     biases: Mapping[str, Sequence[str]] = field(default_factory=dict)
     head_dim_keys: Sequence[str] = ("head_dim",)
     rope_alpha: bool = False
+    empty_thinking: str | None = None
 
 
 def parse_family(name: str, text: str) -> Family:
@@ -58,6 +59,10 @@ def families() -> tuple[Family, ...]:
         for file in files
         if file.name.endswith(".toml")
     )
+
+
+def family_named(name: str) -> Family:
+    return next(family for family in families() if family.name == name)
 
 
 def known_checkpoints() -> list[KnownCheckpoint]:

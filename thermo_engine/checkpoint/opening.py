@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from thermo_engine.checkpoint.config import ModelConfig, parse_config
-from thermo_engine.checkpoint.families import Thinking, find_known, known_checkpoints, suggest_known
+from thermo_engine.checkpoint.families import Thinking, family_named, find_known, known_checkpoints, suggest_known
 from thermo_engine.checkpoint.shards import find_shards
 from thermo_engine.checkpoint.source import Source, folder_source
 from thermo_engine.checkpoint.tokenizer import Tokenizer
@@ -60,8 +60,9 @@ def open_checkpoint(
     if random_weights and not has_tokenizer(source):
         tokenizer, stop_ids = stand_in_tokenizer(config.vocab), []
     else:
-        tokenizer = load_tokenizer(source, config.vocab)
+        tokenizer = load_tokenizer(source, config.vocab, family_named(config.family).empty_thinking)
         stop_ids = _eos_ids(settings) + _eos_ids(source.read_json("generation_config.json"))
+        stop_ids.append(tokenizer.end_of_turn_id())  # A fine-tune often keeps the config of its base model.
     return Checkpoint(
         name=source.name,
         revision=source.revision,

@@ -16,6 +16,8 @@ _THINKING_TAGS = (THINK_OPEN, THINK_CLOSE, "<answer>", "</answer>")
 
 
 class Tokenizer:
+    """A vocabulary together with the special tokens and the chat template that the model was trained with."""
+
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -77,6 +79,15 @@ class Tokenizer:
         if self.template is None:
             raise InputError("This model has no chat template; use --raw to send the prompt as plain text.")
         return self.template.render(messages, think=think)
+
+    def end_of_turn_id(self) -> int | None:
+        """The first added token that the template writes after an assistant's reply, if there is one."""
+        try:
+            ids = self.encode(self.template.after_reply()) if self.template else []
+        except InputError:  # A chat prompt will meet the same error and report it; a raw prompt may still work.
+            return None
+        added = self._vocabulary.added
+        return next((i for i in ids if i in added and added[i].text.strip() not in ("", *_THINKING_TAGS)), None)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens or an unfinished last character. Thinking tags are kept."""

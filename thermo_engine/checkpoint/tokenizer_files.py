@@ -35,7 +35,7 @@ def stand_in_tokenizer(size: int) -> Tokenizer:
     return Tokenizer(ByteVocabulary(), special, ChatTemplate(_STAND_IN_TEMPLATE, special), add_bos=False, size=size)
 
 
-def load_tokenizer(source: Source, size: int) -> Tokenizer:
+def load_tokenizer(source: Source, size: int, empty_thinking: str | None = None) -> Tokenizer:
     if not has_tokenizer(source):
         raise InputError(f"{source.name} has no tokenizer.json or tokenizer.model; copy one from the original model.")
     settings = source.read_json(_SETTINGS)
@@ -46,7 +46,7 @@ def load_tokenizer(source: Source, size: int) -> Tokenizer:
     if isinstance(vocabulary, SentencePieceVocabulary):
         special = {"bos_token": "<s>", "eos_token": "</s>"} | special
     text = _template_text(source, settings)
-    template = ChatTemplate(text, special) if text else None
+    template = ChatTemplate(text, special, empty_thinking) if text else None
     add_bos = settings.get("add_bos_token")
     if add_bos is None:  # transformers 5 drops the key when it saves. Having a `bos_token` says nothing.
         add_bos = vocabulary.default_bos is not None or (template is not None and template.writes_bos())
