@@ -13,6 +13,9 @@ from thermo_engine.checkpoint.families import find_known
 from thermo_engine.checkpoint.weights import HEAD, tensor_shapes
 from thermo_engine.errors import InputError
 
+# A warning that no test expects would also meet the users of a published config.
+pytestmark = pytest.mark.filterwarnings("error:.*does not apply")
+
 BASE = {
     "model_type": "qwen3",
     "num_hidden_layers": 1,
@@ -72,6 +75,49 @@ def test_rope_is_within_rounding_of_transformers_in_both_spellings(changes):
     assert parse_config(resaved, "model") == ours
 
 
+@pytest.mark.parametrize(
+    ("keys", "factor"),
+    [
+        ({"attn_factor": 0.8782488562869419}, 1.0),  # R1-0528-Qwen3-8B's value, which cancels YaRN's own factor.
+        ({"attn_factor": 2}, 2.277259),
+        ({"attn_factor": 1.5, "apply_yarn_scaling": False}, 1.5),
+    ],
+)
+def test_yarn_takes_vllms_keys_for_its_attention_factor(keys, factor):
+    rope = parse(rope_scaling=YARN | keys).rope
+    assert rope.attention_factor == pytest.approx(factor)
+    assert rope.inverse_frequencies == parse(rope_scaling=YARN).rope.inverse_frequencies
+
+
+def test_yarns_extrapolation_factor_blends_towards_linear_scaling():
+    def frequencies(**scaling):
+        return np.array(parse(rope_scaling=scaling).rope.inverse_frequencies)
+
+    linear, yarn = frequencies(type="linear", factor=4.0), frequencies(**YARN)
+    np.testing.assert_allclose(frequencies(**YARN, extrapolation_factor=0), linear, rtol=1e-6)
+    np.testing.assert_allclose(frequencies(**YARN, extrapolation_factor=0.5), (linear + yarn) / 2, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("changes", "key"),
+    [
+        ({"logit_scale": 0.5}, "logit_scale"),
+        ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ({"model_type": "llama", "sliding_window": 64}, "sliding_window"),
+        ({"rope_scaling": YARN | {"attention_factor": 1.0, "attn_factor": 2}}, "attn_factor"),
+        ({"rope_scaling": {"type": "linear", "factor": 2, "attn_factor": 2}}, "attn_factor"),
+        ({"rope_parameters": {"rope_dim": 32}}, "rope_dim"),
+    ],
+)
+def test_a_key_that_is_not_applied_is_named(changes, key):
+    with pytest.warns(UserWarning, match=f"^model, config.json: .* does not apply `{key}`, so"):
+        parse(**changes)
+
+
+def test_a_key_that_changes_nothing_is_not_named():
+    assert parse(logit_scale=1.0, sliding_window=64, rope_scaling={"type": "default", "rope_dim": None}) == parse()
+
+
 def test_yarn_lengthens_the_context():
     assert parse().max_positions == 40960
     assert parse(rope_scaling=YARN).max_positions == 131072
@@ -114,6 +160,7 @@ def test_hunyuan_keys():
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"use_sliding_window": True}, "sliding-window"),
         ({"layer_types": ["sliding_attention"]}, "sliding-window"),
+        ({"is_causal": False}, "`is_causal`"),
         ({"use_cla": True}, "CLA"),
         ({"rope_interleaved": True}, "interleaved"),
         ({"partial_rotary_factor": 0.5}, "part of a head"),

@@ -6,12 +6,38 @@ from typing import Any, Literal
 
 from thermo_engine.checkpoint.families import Family, families
 from thermo_engine.checkpoint.fields import count, flag, one_line, positive
-from thermo_engine.checkpoint.rope import Rope, parse_rope
-from thermo_engine.errors import InputError
+from thermo_engine.checkpoint.rope import Rope, parse_rope, unapplied_rope_keys
+from thermo_engine.errors import InputError, doubt
+
+# Keys that change the arithmetic in transformers or vLLM, for these families or for models that borrow their layout,
+# and that the decoder does not have. Each is listed with the values at which it changes nothing.
+_UNAPPLIED_KEYS: dict[str, tuple[object, ...]] = {
+    "alibi": (False,),
+    "attention_chunk_size": (),
+    "attention_multiplier": (),
+    "attn_logit_softcapping": (0,),
+    "clip_qkv": (),
+    "dual_chunk_attention_config": ({},),
+    "embedding_multiplier": (1,),
+    "final_logit_softcapping": (0,),
+    "logit_scale": (1,),
+    "logits_scaling": (1,),
+    "no_rope_layers": ([],),
+    "norm_type": ("rms", "hf_rms"),
+    "query_pre_attn_scalar": (),
+    "residual_multiplier": (1,),
+    "rotary_emb_base": (),
+    "rotary_emb_fraction": (1,),
+    "rotary_pct": (1,),
+    "scale_depth": (),
+    "scale_emb": (1,),
+}
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """A model's shape, and the switches of the one decoder."""
+
     family: str
     layers: int
     hidden: int
@@ -44,9 +70,22 @@ def parse_config(config: Mapping[str, Any], name: str) -> ModelConfig:
     try:
         _refuse_unsupported(config)
         family = _family(config)
-        return _parse({**family.defaults, **{k: v for k, v in config.items() if v is not None}}, family)
+        config = {**family.defaults, **{k: v for k, v in config.items() if v is not None}}
+        parsed = _parse(config, family)
     except InputError as error:
         raise InputError(f"{name}, config.json: {error}") from None
+    if keys := ", ".join(f"`{one_line(key)}`" for key in _unapplied_keys(config)):
+        doubt(
+            f"{name}, config.json: thermo-engine does not apply {keys}, so its results may differ from other engines'"
+        )
+    return parsed
+
+
+def _unapplied_keys(config: Mapping[str, Any]) -> list[str]:
+    keys = [key for key, neutral in _UNAPPLIED_KEYS.items() if key in config and config[key] not in neutral]
+    if config.get("sliding_window") and "use_sliding_window" not in config:  # With no switch, vLLM takes it as on.
+        keys.append("sliding_window")
+    return keys + unapplied_rope_keys(config)
 
 
 def _family(config: Mapping[str, Any]) -> Family:
@@ -68,6 +107,8 @@ def _refuse_unsupported(config: Mapping[str, Any]) -> None:
     kinds = config.get("layer_types") or []
     if flag(config, "use_sliding_window") or not isinstance(kinds, list) or any(k != "full_attention" for k in kinds):
         raise InputError("sliding-window attention is not supported; use a model with full attention in every layer.")
+    if not flag(config, "is_causal", True):
+        raise InputError("attention in both directions (`is_causal` off) is not supported; use a generative model.")
     if flag(config, "use_cla"):
         raise InputError("cross-layer attention (CLA) is not supported; use a model with `use_cla` off.")
     if flag(config, "rope_interleaved") or flag(config, "use_mrope") or not flag(config, "use_rotary_pos_emb", True):

@@ -16,6 +16,23 @@ from thermo_engine.errors import InputError
 
 Floats = NDArray[np.floating[Any]]
 
+# For each kind, the keys that are applied here or that neither transformers nor vLLM gives any effect.
+_COMMON_KEYS = {
+    "rope_type",
+    "type",
+    "rope_theta",
+    "factor",
+    "partial_rotary_factor",
+    "original_max_position_embeddings",
+}
+_YARN_KEYS = {"beta_fast", "beta_slow", "mscale", "mscale_all_dim"}
+_VLLM_YARN_SCALE_KEYS = {"attn_factor", "apply_yarn_scaling"}
+_KEYS_BY_KIND = {
+    "dynamic": {"alpha", *_YARN_KEYS},
+    "llama3": {"low_freq_factor", "high_freq_factor"},
+    "yarn": {"attention_factor", "extrapolation_factor", "truncate", "finetuned", *_YARN_KEYS},
+}
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -28,8 +45,7 @@ class Rope:
 def parse_rope(config: Mapping[str, Any], head_dim: int, *, allow_alpha: bool) -> tuple[Rope, int]:
     """The rotation, and the number of positions it is meant for."""
     saved = section(config, "rope_parameters")
-    settings = section(config, "rope_scaling") or saved
-    kind = settings.get("rope_type") or settings.get("type") or "default"
+    kind, settings = _kind_and_settings(config)
     # A `rope_scaling` added by hand to a version-5 file must not lose the theta saved in `rope_parameters`.
     theta = positive(settings, "rope_theta", positive(config, "rope_theta", positive(saved, "rope_theta", 1e4)))
     positions = count(config, "max_position_embeddings", limit=2**31 - 1)
@@ -64,6 +80,20 @@ def parse_rope(config: Mapping[str, Any], head_dim: int, *, allow_alpha: bool) -
     return Rope(tuple(frequencies.tolist()), attention_factor), positions
 
 
+def unapplied_rope_keys(config: Mapping[str, Any]) -> list[str]:
+    """The keys among the RoPE settings that `parse_rope` passes over, and that another engine might not."""
+    kind, settings = _kind_and_settings(config)
+    known = _COMMON_KEYS | _KEYS_BY_KIND.get(kind, set())
+    if kind == "yarn" and settings.get("attention_factor") is None:  # That key states the whole factor, so it wins.
+        known |= _VLLM_YARN_SCALE_KEYS
+    return [key for key, value in settings.items() if key not in known and value is not None]
+
+
+def _kind_and_settings(config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    settings = section(config, "rope_scaling") or section(config, "rope_parameters")
+    return str(settings.get("rope_type") or settings.get("type") or "default"), settings
+
+
 def _powers(theta: float, head_dim: int) -> Floats:
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
     # The power itself is taken in float64, so that the result does not depend on this CPU's float32 routine.
@@ -89,12 +119,15 @@ def _yarn(settings: Mapping[str, Any], theta: float, head_dim: int, factor: floa
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, head_dim - 1)
     kept = 1 - np.clip((np.arange(head_dim // 2, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
+    kept *= 0 if settings.get("extrapolation_factor") == 0 else positive(settings, "extrapolation_factor", 1)
     powers = _powers(theta, head_dim)
     return np.asarray(1 / (factor * powers) * (1 - kept) + 1 / powers * kept, dtype=np.float32)
 
 
 def _yarn_attention_factor(settings: Mapping[str, Any], factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
+    """`attn_factor` and `apply_yarn_scaling` mean what they do in vLLM 0.26. transformers reads neither."""
+    growth = 0.1 * math.log(max(factor, 1)) if flag(settings, "apply_yarn_scaling", True) else 0
+    scale = 1 + growth
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        return (1 + growth * positive(settings, "mscale")) / (1 + growth * positive(settings, "mscale_all_dim"))
-    return 1 + growth
+        scale = (1 + growth * positive(settings, "mscale")) / (1 + growth * positive(settings, "mscale_all_dim"))
+    return scale * positive(settings, "attn_factor", 1)
