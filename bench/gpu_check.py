@@ -79,6 +79,9 @@ def main(report: Path, parts: list[tuple[str, list[str], int]], slack: float = 0
 if __name__ == "__main__":
     import torch
 
+    from thermo_engine.kernels.machine import unusable_gpu
+
     if not torch.cuda.is_available():
-        sys.exit(f"torch {torch.__version__} finds no CUDA device; `make test` runs what can be proved without one")
+        advice = unusable_gpu(torch.version.cuda) or "`make test` runs what can be proved without one"
+        sys.exit(f"torch {torch.__version__} finds no CUDA device; {advice}")
     sys.exit(main(Path(sys.argv[1]), PARTS, slack=float(sys.argv[2])))

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from thermo_engine.errors import InputError, ThermoError
+from thermo_engine.errors import InputError, ThermoError, doubt
 from thermo_engine.kernels.interface import Backend
-from thermo_engine.kernels.machine import usable_cores
+from thermo_engine.kernels.machine import unusable_gpu, usable_cores
 from thermo_engine.kernels.reference import ReferenceBackend
 
 _OTHERWISE = "or use the slow --backend reference"
@@ -56,14 +56,20 @@ def describe_gpu(device: torch.device) -> str:
 
 
 def _device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu":
         return torch.device("cpu")
     if not (match := re.fullmatch(r"auto|cuda(?::(\d{1,3}))?", name)):
         raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    index, count = int(match[1] or 0), torch.cuda.device_count()
-    if index >= count or not torch.cuda.is_available():
-        raise InputError(f"--device {name}: torch {torch.__version__} finds no such CUDA device; use --device cpu")
-    return torch.device("cuda", index if match[1] else torch.cuda.current_device())
+    available = torch.cuda.is_available()
+    reason = None if available else unusable_gpu(torch.version.cuda)
+    if name == "auto" and not available:
+        if reason:
+            doubt(f"running on the CPU: {reason}. --device cpu turns this warning off")
+        return torch.device("cpu")
+    if not available or int(match[1] or 0) >= torch.cuda.device_count():
+        reason = reason or f"torch {torch.__version__} finds no such CUDA device; use --device cpu"
+        raise InputError(f"--device {name}: {reason}")
+    return torch.device("cuda", int(match[1]) if match[1] else torch.cuda.current_device())
 
 
 def _cpu(device: torch.device, instruction_set: str, threads: int) -> Choice:
