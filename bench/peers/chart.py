@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bench.peers.contestants import ENGINE
+from bench.peers.peer import ENGINE
 from bench.peers.results import Entry, Results
 from bench.peers.workloads import Workload
 
@@ -20,7 +20,7 @@ def draw(results: Results, path: Path) -> None:
     rows = -(-len(measured) // columns)
     figure = Figure(figsize=(max(4 * columns, 8), 2.1 * rows + 0.8), layout="constrained")
     for place, workload in enumerate(sorted(measured, key=lambda each: (each.same_job, each.name)), 1):
-        _panel(figure.add_subplot(rows, columns, place), workload, results.entries[workload.name])
+        _panel(figure.add_subplot(rows, columns, place), workload, results.compared(workload.name))
     conditions = results.conditions
     figure.suptitle(f"Generated tokens per second on {conditions['processor']}, {conditions['threads']} threads")
     figure.supxlabel(

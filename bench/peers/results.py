@@ -5,13 +5,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bench.peers.peer import ENGINE
 from bench.peers.workloads import WORKLOADS, Workload
 from bench.record import read_record, write_record
 
 
 @dataclass
 class Entry:
-    """One contestant on one workload."""
+    """One peer on one workload."""
 
     setting: dict[str, str] | None = None
     trials: dict[str, float | str] = field(default_factory=dict)  # Tokens per second, or why a setting failed.
@@ -21,6 +22,7 @@ class Entry:
     load_seconds: float | None = None
     notes: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+    details: dict[str, str] = field(default_factory=dict)  # What the engine chose for itself.
 
     @property
     def time(self) -> float | None:
@@ -29,6 +31,8 @@ class Entry:
 
 
 class Results:
+    """The entries of one results file, by workload and then by peer."""
+
     def __init__(self, path: Path, conditions: dict[str, Any] | None = None) -> None:
         self.path, self._record = path, read_record(path, conditions)
         self.conditions: dict[str, Any] = self._record["conditions"]
@@ -40,8 +44,14 @@ class Results:
             for workload, entries in self._record.get("entries", {}).items()
         }
 
-    def entry(self, workload: str, contestant: str) -> Entry:
-        return self.entries.setdefault(workload, {}).setdefault(contestant, Entry())
+    def entry(self, workload: str, peer: str) -> Entry:
+        return self.entries.setdefault(workload, {}).setdefault(peer, Entry())
+
+    def compared(self, name: str) -> dict[str, Entry]:
+        """A workload's entries, with those of the peers from the workload that it shares them with."""
+        source = self.workloads[name].peers_from if name in self.workloads else None
+        shared = self.entries.get(source, {}) if source else {}
+        return self.entries.get(name, {}) | {peer: entry for peer, entry in shared.items() if peer != ENGINE}
 
     def save(self) -> None:
         workloads = {name: asdict(workload) for name, workload in self.workloads.items() if name in self.entries}

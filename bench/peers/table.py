@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bench.peers.contestants import ENGINE
 from bench.peers.measuring import describe
+from bench.peers.peer import ENGINE
 from bench.peers.results import Entry, Results
 from bench.peers.workers.protocol import TOP_P_SHARE
 from bench.peers.workloads import FASTEST, START, START_TARGET
@@ -12,6 +12,8 @@ from bench.peers.workloads import FASTEST, START, START_TARGET
 
 @dataclass(frozen=True)
 class Ratio:
+    """thermo-engine's speed over a peer's on one workload, beside its target."""
+
     workload: str
     against: str
     target: float
@@ -29,7 +31,8 @@ class Ratio:
 
 
 def ratios(results: Results) -> Iterator[Ratio]:
-    for workload, entries in results.entries.items():
+    for workload in results.entries:
+        entries = results.compared(workload)
         targets = dict([START_TARGET]) if workload == START else results.workloads[workload].targets
         ours = entries[ENGINE].seconds and entries[ENGINE].time
         for against, target in targets.items():
@@ -44,15 +47,18 @@ def ratios(results: Results) -> Iterator[Ratio]:
 
 def markdown(results: Results) -> str:
     conditions = results.conditions
-    lines = [f"{conditions['processor']}, {conditions['threads']} threads.", ""]
+    cache = f", {conditions['kv_cache'] / 2**30:g} GiB of KV cache for each" if "kv_cache" in conditions else ""
+    lines = [f"{conditions['processor']}, {conditions['threads']} threads{cache}.", ""]
     lines += _table(["Workload", "Against", "Ratio", "Target", "Verdict"], [*map(_ratio_row, ratios(results))])
     for same_job, title in (False, "Same work"), (True, "Same job"):
         rows = []
         for workload in results.workloads.values():
-            if workload.same_job == same_job:
-                for name, entry in results.entries.get(workload.name, {}).items():
+            if workload.same_job == same_job and workload.name in results.entries:
+                for name, entry in results.compared(workload.name).items():
                     load = [f"{entry.load_seconds:.1f} s" if entry.load_seconds else ""] * same_job
-                    setting = describe(entry.setting or {}) or "defaults" * (name == ENGINE)
+                    setting = describe((entry.setting or {}) | entry.details)
+                    if name == ENGINE and not setting:
+                        setting = "speculate off" if workload.speculate == "off" else "defaults"
                     if share := entry.notes.get(TOP_P_SHARE):
                         setting += f"; top-p takes {share:.0%} of its time"
                     rows.append([workload.name, name, _figure(entry, workload.tokens), setting, *load])

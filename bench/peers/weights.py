@@ -1,4 +1,4 @@
-"""One checkpoint for each model, which every contestant reads, and llama.cpp's conversions of it."""
+"""One checkpoint for each model, which every peer reads, and llama.cpp's conversions of it."""
 
 import json
 import shutil

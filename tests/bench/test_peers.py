@@ -1,30 +1,35 @@
 """The peer benchmark's own logic, on workers that report made-up times."""
 
 import math
+import shutil
 import sys
 from contextlib import closing
 from dataclasses import replace
 from itertools import accumulate
+from pathlib import Path
 
 import psutil
 import pytest
 
-from bench.peers.arena import Arena
 from bench.peers.chart import draw
-from bench.peers.contestants import ENGINE, Contestant, Process
 from bench.peers.measuring import Measurer
+from bench.peers.peer import ENGINE, Peer, all_peers
+from bench.peers.processes import PeerProcesses, Process
 from bench.peers.results import Entry, Results
 from bench.peers.table import markdown, ratios
-from bench.peers.workers.protocol import TAU_GRID, Order, Pace, run_one_tau
-from bench.peers.workloads import FASTEST, Workload
+from bench.peers.workers.protocol import TAU_GRID, DecodeClock, Order, Pace, run_one_tau
+from bench.peers.workloads import FASTEST, WORKLOADS, Workload
 
 CONDITIONS = {"processor": "Abacus", "threads": 1}
 SMALL = Workload("W", "small", "owner/model", 8, 2, 5, 1, {FASTEST: 1.5})
 
 
-class StandIns(Arena):
-    def _command(self, contestant, module):
+class StandIns(PeerProcesses):
+    def _command(self, peer, module):
         return [sys.executable, "-m", "tests.bench.stand_in"]
+
+    def _variables(self, peer):
+        return super()._variables(replace(peer, name=ENGINE))
 
 
 @pytest.fixture
@@ -38,9 +43,9 @@ def measure(tmp_path):
             name: (tuple({"dtype": each} for each in dtypes),) for name, dtypes in ({ENGINE: "1"} | peers).items()
         }
         children = set(psutil.Process().children())
-        with closing(StandIns(tmp_path, 1, "cpu")) as arena:
-            chosen = [Contestant(name, "", each) for name, each in stages.items()]
-            Measurer(arena, results, chosen, repeats, limit).workload(SMALL)
+        with closing(StandIns(tmp_path, 1, "cpu")) as processes:
+            chosen = [Peer(name, "", each) for name, each in stages.items()]
+            Measurer(processes, results, chosen, repeats, limit).workload(SMALL)
         assert set(psutil.Process().children()) <= children
         return Results(tmp_path / "results.json")
 
@@ -59,12 +64,12 @@ def test_each_peer_gets_its_fastest_setting_and_a_far_slower_one_runs_once(measu
 def test_a_setting_is_reused_only_at_the_same_batch_size(tmp_path):
     (tmp_path / "weights/model").mkdir(parents=True)
     results = Results(tmp_path / "results.json", CONDITIONS)
-    peer = Contestant("peer", "", (({"dtype": "4"}, {"dtype": "2"}),), slow_to_load=True)
+    peer = Peer("peer", "", (({"dtype": "4"}, {"dtype": "2"}),), slow_to_load=True)
     workloads = [SMALL, replace(SMALL, name="longer", new_tokens=9), replace(SMALL, name="wider", traces=4)]
-    with closing(StandIns(tmp_path, 1, "cpu")) as arena:
+    with closing(StandIns(tmp_path, 1, "cpu")) as processes:
         for workload in workloads:
             results.workloads[workload.name] = workload
-            Measurer(arena, results, [peer], 1, 30).workload(workload)
+            Measurer(processes, results, [peer], 1, 30).workload(workload)
     assert [len(results.entry(each.name, "peer").trials) for each in workloads] == [2, 0, 2]
 
 
@@ -85,7 +90,7 @@ def test_a_second_run_measures_only_what_is_missing_and_takes_turns(measure, mon
     def watched(process, order, seconds):
         outcome = run(process, order, seconds)
         if order.new_tokens == SMALL.new_tokens:
-            turns.append((outcome.seconds, order.prompt))
+            turns.append((outcome.seconds, order.prompts))
         return outcome
 
     monkeypatch.setattr(Process, "run", watched)
@@ -117,22 +122,48 @@ class Patched:
         self.acts, self.tau, self.batches = acts, 1.0, []
 
     def set_tau(self, tau):
-        self.tau = tau if self.acts else 1.0
+        self.tau = tau
 
     def generate(self, prompt, traces, new_tokens, pace):
         self.batches.append((self.tau, traces))
         return [new_tokens] * traces
 
-    def top_logprob(self, prompt):
-        return -math.sqrt(self.tau)
+    def sampled_logprob(self, prompt, new_tokens):
+        phases = {"prefill": len(prompt) > 1, "decode": new_tokens > 1}
+        return -math.sqrt(self.tau if any(phases[phase] for phase in self.acts) else 1)
 
 
 def test_the_same_job_runs_each_tau_and_refuses_a_patch_that_does_nothing():
-    order, peer = Order([1], 110, 3, same_job=True), Patched(acts=True)
+    order, peer = Order([[1, 2]], 110, 3, same_job=True), Patched(acts=["prefill", "decode"])
     assert run_one_tau(peer, order).lengths == [3] * 110
     assert (peer.batches, peer.tau) == ([(tau, 10) for tau in TAU_GRID], 1)
-    with pytest.raises(RuntimeError, match="did not change the output"):
-        run_one_tau(Patched(acts=False), order)
+    for acts, fails in ([], "prefill"), (["decode"], "prefill"), (["prefill"], "decode"):
+        with pytest.raises(RuntimeError, match=f"did not change the output of {fails}"):
+            run_one_tau(Patched(acts), order)
+
+
+def test_decoding_is_timed_from_the_last_first_token_until_every_trace_has_its_length():
+    now = 0
+    clock = DecodeClock(Order([[1], [2]], 2, 3, decode_only=True), lambda: now)
+    for seconds, traces in (50, "a"), (50, "a"), (50, "ba"), (1, "ab"), (2, "ab"), (4, "ab"), (8, "ab"):
+        assert clock.stopped == (seconds == 8) == (clock.outcome().lengths == [3, 3])
+        now += seconds
+        for trace in traces:
+            clock.count(trace, 1)
+    assert clock.outcome().seconds == 1 + 2 + 4
+
+
+def test_l2_has_different_prompts_and_no_speculation_and_leaves_out_transformers():
+    order = WORKLOADS["L2"].order()
+    assert (len(set(map(tuple, order.prompts))), set(map(len, order.prompts))) == (8, {4096})
+    assert (order.lengths, order.decode_only, order.speculate) == ([256] * 8, True, "off")
+    assert [name for name, peer in all_peers("cpu").items() if not peer.runs(WORKLOADS["L2"])] == ["transformers"]
+
+
+def test_a_file_from_version_0_1_is_taken_up_again(measure, tmp_path):
+    shutil.copyfile(Path(__file__).with_name("peers_v1.json"), tmp_path / "results.json")
+    entries = measure({"peer": ["9"]}, repeats=2).entries["W"]
+    assert (entries["peer"].setting, entries["peer"].seconds) == ({"dtype": "2"}, [20, 20])
 
 
 @pytest.mark.parametrize(
@@ -150,11 +181,11 @@ def test_a_peer_is_stopped_only_when_its_pace_must_pass_the_limit(steps, stop):
     ("prompt", "at_full_length", "kv"), [(2048, 1, "split"), (2048, 3, "unified"), (8, 3, "split")]
 )
 def test_a_unified_cache_must_win_at_full_length(tmp_path, monkeypatch, prompt, at_full_length, kv):
-    def trial(self, contestant, workload, setting, patience):
+    def trial(self, peer, workload, setting, patience):
         return float(2 if setting["kv"] == "split" else 9 if workload.trial_tokens == 1 else at_full_length), 1
 
     monkeypatch.setattr(Measurer, "_trial", trial)
     results = Results(tmp_path / "results.json", CONDITIONS)
-    peer = Contestant("peer", "", (({"kv": "split"}, {"kv": "unified"}),))
+    peer = Peer("peer", "", (({"kv": "split"}, {"kv": "unified"}),))
     Measurer(None, results, [peer], repeats=0, limit=1).workload(replace(SMALL, prompt_tokens=prompt))
     assert results.entries["W"]["peer"].setting == {"kv": kv}

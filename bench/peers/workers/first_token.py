@@ -1,4 +1,4 @@
-"""The least that a fresh process does to print a first token. Arguments: the contestant, the weights, the device."""
+"""The least that a fresh process does to print a first token. Arguments: the peer, the weights, the device."""
 
 import sys
 from typing import Any

@@ -14,34 +14,85 @@ TAU_GRID = [round(0.9 + 0.02 * step, 2) for step in range(11)]
 TEMPERATURE, TOP_P = 0.8, 0.95
 TOP_P_SHARE = "share of the time in top-p"  # A key of `Outcome.notes`.
 _STEPS_TO_JUDGE = 9  # So that the median is not a prefill.
+DECODE_SLACK = 1024  # Tokens that a trace may make off the clock, while the other prompts are still being read.
+_PROOF_TOKENS = 16
+
+Replies = list[list[list[int]]]  # For each prompt, the token ids of each of its recorded traces.
 
 
 @dataclass(frozen=True)
 class Launch:
+    """How a worker loads its model."""
+
     weights: str
     setting: dict[str, str]
     threads: int
     device: str
     environment: str
+    context: int  # The most positions that a trace will have.
+    kv_cache: int | None  # Bytes, on a GPU.
 
 
 @dataclass(frozen=True)
 class Order:
-    prompt: list[int]
-    traces: int
+    """One thing to time. A sweep has one prompt."""
+
+    prompts: list[list[int]]
+    traces: int  # Of all the prompts together.
     new_tokens: int
     same_job: bool = False  # Whether the traces are split over TAU_GRID, with τ applied to the prompt too.
     limit: float = math.inf  # Seconds. A worker that can do so stops once it is sure to pass them.
+    decode_only: bool = False
+    replies: Replies | None = None
+    speculate: str = "auto"  # Only thermo-engine reads it.
+
+    @property
+    def lengths(self) -> list[int]:
+        """The tokens that each trace must have."""
+        if self.replies:
+            return [len(reply) for siblings in self.replies for reply in siblings]
+        return [self.new_tokens] * self.traces
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What an order took, and what it made."""
+
     seconds: float
     lengths: list[int]  # The tokens that each trace really has.
     prefill_seconds: float = 0.0  # The part of `seconds` that does not grow with the length, where that is known.
     load_seconds: float = 0.0  # Spent outside `seconds`, by a worker that loads its model for each order.
     notes: dict[str, float] = field(default_factory=dict)
     projected: float | None = None  # If it stopped early: the least that the whole would have taken.
+    details: dict[str, str] = field(default_factory=dict)  # What the engine chose for itself, such as its kernels.
+
+
+class DecodeClock:
+    """Times decoding alone: from when every trace has a token, until each has made the order's length more.
+
+    Engines decode the first prompts while they read the last, so there is no one moment at which the prefill ends.
+    """
+
+    def __init__(self, order: Order, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.stopped = False
+        self._order, self._clock = order, clock
+        self._timed: dict[str, int] = {}  # By trace, the tokens made since the start.
+        self._began = self._seconds = 0.0
+
+    def count(self, trace: str, tokens: int) -> bool:
+        """Call it with each trace's new tokens as they come. It returns `stopped`."""
+        if self.stopped or not tokens:
+            return self.stopped
+        if len(self._timed) < self._order.traces:
+            self._timed[trace], self._began = 0, self._clock()
+        else:
+            self._timed[trace] += tokens
+            self._seconds = self._clock() - self._began
+            self.stopped = min(self._timed.values()) >= self._order.new_tokens
+        return self.stopped
+
+    def outcome(self) -> Outcome:
+        return Outcome(self._seconds, [min(tokens, self._order.new_tokens) for tokens in self._timed.values()])
 
 
 class Pace:
@@ -70,6 +121,8 @@ class Pace:
 
 
 class Worker(Protocol):
+    """An engine with its model loaded."""
+
     versions: dict[str, str]
 
     def run(self, order: Order) -> Outcome: ...
@@ -83,17 +136,19 @@ class OneTau(Protocol):
     def generate(self, prompt: list[int], traces: int, new_tokens: int, pace: Pace) -> list[int]:
         """The length of each trace."""
 
-    def top_logprob(self, prompt: list[int]) -> float: ...
+    def sampled_logprob(self, prompt: list[int], new_tokens: int) -> float:
+        """The log-probability of one trace, which is drawn with a fixed seed."""
 
 
 def run_one_tau(peer: OneTau, order: Order) -> Outcome:
-    notes = _prove_that_tau_acts(peer, order.prompt) if order.same_job else {}
+    (prompt,) = order.prompts
+    notes = _prove_that_tau_acts(peer, prompt) if order.same_job else {}
     taus = TAU_GRID if order.same_job else [1.0]
     pace, lengths = Pace(len(taus) * order.new_tokens, order.limit), []
     for tau in taus:
         if order.same_job:
             peer.set_tau(tau)
-        lengths += peer.generate(order.prompt, order.traces // len(taus), order.new_tokens, pace)
+        lengths += peer.generate(prompt, order.traces // len(taus), order.new_tokens, pace)
         if pace.projected:
             break
     seconds = pace.seconds
@@ -102,15 +157,23 @@ def run_one_tau(peer: OneTau, order: Order) -> Outcome:
 
 
 def _prove_that_tau_acts(peer: OneTau, prompt: list[int]) -> dict[str, float]:
-    """A compiled graph or a stale prefix cache can swallow a patched scale without a word."""
-    logprobs = []
-    for tau in (1.0, TAU_GRID[-1], 1.0):
-        peer.set_tau(tau)
-        logprobs.append(peer.top_logprob(prompt))
-    plain, patched, again = logprobs
-    if abs(patched - plain) <= 10 * abs(again - plain):
-        raise RuntimeError(f"patching the attention scale did not change the output: log-probabilities {logprobs}")
-    return {"top logprob at τ = 1": plain, f"top logprob at τ = {TAU_GRID[-1]}": patched}
+    """A captured graph or a stale prefix cache can swallow a patched scale without a word.
+
+    The first token of a reply shows the prefill alone. Attention over one key does not depend on the scale, so the
+    reply to a one-token prompt shows decoding alone. It is sampled, since a greedy reply may repeat one token, and the
+    scale does not matter among equal values either.
+    """
+    notes, tau = {}, TAU_GRID[-1]
+    for phase, tokens, new_tokens in (("prefill", prompt, 1), ("decode", prompt[:1], _PROOF_TOKENS)):
+        logprobs = []
+        for each in (1.0, tau, 1.0):
+            peer.set_tau(each)
+            logprobs.append(peer.sampled_logprob(tokens, new_tokens))
+        plain, patched, again = logprobs
+        if not abs(patched - plain) > 10 * abs(again - plain):
+            raise RuntimeError(f"patching the attention scale did not change the output of {phase}: {logprobs}")
+        notes |= {f"{phase} logprob at τ = 1": plain, f"{phase} logprob at τ = {tau}": patched}
+    return notes
 
 
 def serve(load: Callable[[Launch], Worker]) -> None:

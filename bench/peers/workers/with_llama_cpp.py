@@ -17,6 +17,8 @@ _TRIES = 3  # On a busy machine the tool sometimes exits without printing its la
 
 
 class LlamaWorker:
+    """Starts the tool once for each order."""
+
     def __init__(self, launch: Launch) -> None:
         self._launch, self._tool = launch, Path(launch.environment, "build/bin/llama-batched-bench")
         self.versions = {"llama.cpp": "from " + Path(launch.environment, "ready").read_text().strip()}
@@ -24,7 +26,7 @@ class LlamaWorker:
     def run(self, order: Order) -> Outcome:
         launch, setting = self._launch, self._launch.setting
         batches = len(TAU_GRID) if order.same_job else 1
-        traces, prompt, unified = order.traces // batches, len(order.prompt), setting["kv"] == "unified"
+        traces, prompt, unified = order.traces // batches, len(order.prompts[0]), setting["kv"] == "unified"
         each = -(-(prompt + order.new_tokens) // _CONTEXT_STEP) * _CONTEXT_STEP
         flags = {
             "--model": Path(launch.weights, f"{setting['dtype']}.gguf"),
@@ -39,7 +41,9 @@ class LlamaWorker:
             "--output-format": "jsonl",
         }
         words = [str(word) for flag in flags.items() for word in flag]
-        command = [str(self._tool), *words, "-pps", "--kv-unified" if unified else "--no-kv-unified"]
+        command = [str(self._tool), *words, "--kv-unified" if unified else "--no-kv-unified"]
+        if len(order.prompts) == 1:
+            command.append("-pps")  # The traces share their prompt.
         for _ in range(_TRIES):
             began = time.perf_counter()
             printed = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=True)
@@ -47,8 +51,10 @@ class LlamaWorker:
             if len(rows) == batches:
                 break
         lengths = [row["tg"] for row in rows for _ in range(row["pl"])]
-        seconds = sum(row["t"] for row in rows)
-        return Outcome(seconds, lengths, sum(row["t_pp"] for row in rows), time.perf_counter() - began - seconds)
+        prefill, decode = sum(row["t_pp"] for row in rows), sum(row["t_tg"] for row in rows)
+        load = time.perf_counter() - began - prefill - decode
+        timed_prefill = 0 if order.decode_only else prefill
+        return Outcome(timed_prefill + decode, lengths, timed_prefill, load)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,8 @@ def generate(model: Any, prompt: list[int], traces: int, new_tokens: int, **more
 
 
 class TransformersWorker:
+    """Runs sweeps through `generate`."""
+
     def __init__(self, launch: Launch) -> None:
         torch.set_num_threads(launch.threads)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(launch.weights, dtype=launch.setting["dtype"])
@@ -43,9 +45,15 @@ class TransformersWorker:
         return generate(self._model, prompt, traces, new_tokens, stopping_criteria=[should_stop])
 
     @torch.inference_mode()
-    def top_logprob(self, prompt: list[int]) -> float:
-        logits = self._model(torch.tensor([prompt], device=self._model.device), logits_to_keep=1).logits
-        return float(logits.float().log_softmax(-1).max())
+    def sampled_logprob(self, prompt: list[int], new_tokens: int) -> float:
+        ids, cache, total = torch.tensor([prompt]), None, 0.0
+        generator = torch.Generator().manual_seed(0)
+        for _ in range(new_tokens):
+            output = self._model(ids.to(self._model.device), past_key_values=cache, use_cache=True, logits_to_keep=1)
+            logprobs, cache = output.logits[0].float().log_softmax(-1).cpu(), output.past_key_values
+            ids = torch.multinomial(logprobs.exp(), 1, generator=generator)
+            total += float(logprobs.gather(1, ids))
+        return total
 
 
 if __name__ == "__main__":

@@ -1,0 +1,29 @@
+"""The peer benchmark's worker for thermo-engine, on a real engine with a tiny model."""
+
+import pytest
+
+from bench.peers.workers.protocol import Launch, Order
+from bench.peers.workers.with_engine import EngineWorker
+
+PROMPTS = [list(range(10, 200)), list(range(50, 240))]
+REPLIES = [[[7, 8, 9] * 5, [7, 8]], [[11] * 9, [12]]]
+
+
+@pytest.fixture(scope="module")
+def worker(tiny):
+    return EngineWorker(Launch(str(tiny("qwen3")), {}, 1, "cpu", "", 2048, 64 << 20))
+
+
+@pytest.mark.parametrize(
+    ("order", "lengths"),
+    [
+        (Order(PROMPTS[:1], 22, 3), [3] * 22),
+        (Order(PROMPTS[:1], 11, 2, same_job=True), [2] * 11),
+        (Order(PROMPTS, 2, 5, decode_only=True, speculate="off"), [5, 5]),
+        (Order(PROMPTS, 4, 15, replies=REPLIES, speculate="off"), [15, 2, 9, 1]),
+        (Order(PROMPTS, 4, 15, replies=REPLIES, speculate="auto"), [15, 2, 9, 1]),
+    ],
+    ids=["sweep", "same job", "decode", "replay", "replay with drafts"],
+)
+def test_it_makes_the_tokens_that_it_is_timed_on(worker, order, lengths):
+    assert worker.run(order).lengths == lengths == order.lengths
