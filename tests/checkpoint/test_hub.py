@@ -10,6 +10,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
+from tests.checkpoint.test_adapter import write_adapter
 from thermo_engine.checkpoint import open_checkpoint
 from thermo_engine.errors import InputError, ThermoError
 
@@ -79,6 +80,16 @@ def test_only_needed_files_are_fetched_and_weights_only_when_used(hub):
     assert torch.equal(checkpoint.weights.embedding(), open_checkpoint(hub.folder).weights.embedding())
     assert hub.downloads() == small | {file.name for file in hub.folder.glob("model-*")}
     assert all(COMMIT in path for path in hub.requests if "/resolve/" in path and not path.endswith("/config.json"))
+
+
+def test_an_adapter_on_the_hub_is_fetched_and_then_opens_from_the_cache(hub, tmp_path):
+    base, hub.folder = hub.folder, tmp_path / "adapter"
+    write_adapter(hub.folder, base)
+    expected = open_checkpoint(hub.folder).weights.layer(0).q.weight
+    assert torch.equal(open_checkpoint(REPO).weights.layer(0).q.weight, expected)
+    hub.requests.clear()
+    assert torch.equal(open_checkpoint(base, adapter=REPO).weights.layer(0).q.weight, expected)
+    assert not hub.requests
 
 
 def test_an_unsupported_model_costs_only_its_config(hub):

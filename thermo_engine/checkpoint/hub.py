@@ -12,11 +12,13 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, cached_assets_path, errors, hf_hub_download, try_to_load_from_cache
 
+from thermo_engine.checkpoint.adapter import ADAPTER_CONFIG
 from thermo_engine.checkpoint.families import suggest_known
 from thermo_engine.checkpoint.fields import one_line
 from thermo_engine.checkpoint.source import Source, files_in
 from thermo_engine.errors import InputError, ThermoError
 
+_CONFIGS = ("config.json", ADAPTER_CONFIG)
 _TIMEOUT_SECONDS = 15
 _DISK_ERRORS = (
     errno.ENOSPC,
@@ -31,14 +33,14 @@ _DISK_ERRORS = (
 
 
 def hub_source(repo: str, revision: str | None) -> Source:
-    config = _cached(repo, "config.json", revision)
+    config = next(filter(None, (_cached(repo, file, revision) for file in _CONFIGS)), None)
     reached = config is None
     if config is None:
         commit, files = _list_files(repo, revision)
-        if "config.json" not in files:
+        if not (first := next((file for file in _CONFIGS if file in files), None)):
             return Source(repo, commit, files, Path)  # Nothing is fetched from a source without a config.
         # Downloading by branch name is what makes the cache remember the branch's commit.
-        config = _download(repo, "config.json", revision)
+        config = _download(repo, first, revision)
     commit = config.parent.name
 
     def fetch(file: str) -> Path:

@@ -7,9 +7,18 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from thermo_engine.checkpoint.adapter import ADAPTER_CONFIG, Adapter, read_adapter, warn_of_unused_adapters
 from thermo_engine.checkpoint.config import ModelConfig, parse_config
-from thermo_engine.checkpoint.families import Thinking, family_named, find_known, known_checkpoints, suggest_known
-from thermo_engine.checkpoint.shards import find_shards
+from thermo_engine.checkpoint.families import (
+    KnownCheckpoint,
+    Thinking,
+    family_named,
+    find_known,
+    known_checkpoints,
+    suggest_known,
+)
+from thermo_engine.checkpoint.fields import one_line
+from thermo_engine.checkpoint.shards import find_shards, has_shards
 from thermo_engine.checkpoint.source import Source, folder_source
 from thermo_engine.checkpoint.tokenizer import Tokenizer
 from thermo_engine.checkpoint.tokenizer_files import has_tokenizer, load_tokenizer, stand_in_tokenizer
@@ -19,6 +28,8 @@ from thermo_engine.errors import InputError
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model whose config and tokenizer have been read and checked. Its weights wait until they are used."""
+
     name: str  # The Hub id or the folder.
     revision: str | None  # The commit, when the files came from the Hub.
     random_weights: bool
@@ -27,6 +38,7 @@ class Checkpoint:
     stop_ids: frozenset[int]
     thinking: Thinking
     _load: Callable[[], Tensors] = field(repr=False)
+    adapter: str | None = None  # The Hub id or the folder of the LoRA adapter that is merged into the weights.
 
     @property
     def thinks(self) -> bool:
@@ -39,40 +51,92 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    model: str | os.PathLike[str], *, revision: str | None = None, random_weights: bool = False
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    random_weights: bool = False,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Checkpoint:
-    folder = _as_folder(model)
-    known = None if folder else find_known(os.fspath(model))
-    if folder:
-        if revision is not None:
-            raise InputError(f"{folder} is a folder, which has no revisions; leave out --revision.")
-        source = folder_source(folder)
-    elif known and random_weights:
-        source = Source(known.id, None, frozenset(), Path)  # No files, so that no cache can change the result.
-    else:
-        from thermo_engine.checkpoint.hub import hub_source  # Slow to import.
-
-        source = hub_source(known.id if known else os.fspath(model), revision)
+    """`adapter` is a folder or a Hub id. A `model` that is only an adapter is merged into the base that it names."""
+    given, known = _find_model(model, revision, random_weights)
+    source, lora = given, None if adapter is None else read_adapter(_find_adapter(adapter))
+    if _is_only_adapter(given):
+        if lora:
+            raise InputError(f"{given.name} is itself an adapter; with --adapter, give the base model as the model.")
+        lora = read_adapter(given)
+        source, known = _find_base(lora, random_weights)
+    elif not lora and not random_weights:
+        warn_of_unused_adapters(source, None if source.revision else _as_folder(model))
 
     settings = known.config if known and random_weights else _read_config(source)
     config = parse_config(settings, source.name)
     load = partial(_random, config) if random_weights else partial(_stored, source, find_shards(source), config)
-    if random_weights and not has_tokenizer(source):
+    # Training may change the template and the special tokens, and then saves the tokenizer with the adapter.
+    text_source = lora.source if lora and has_tokenizer(lora.source) else source
+    if random_weights and not has_tokenizer(text_source):
         tokenizer, stop_ids = stand_in_tokenizer(config.vocab), []
     else:
-        tokenizer = load_tokenizer(source, config.vocab, family_named(config.family).empty_thinking)
+        tokenizer = load_tokenizer(text_source, config.vocab, family_named(config.family).empty_thinking)
         stop_ids = _eos_ids(settings) + _eos_ids(source.read_json("generation_config.json"))
         stop_ids.append(tokenizer.end_of_turn_id())  # A fine-tune often keeps the config of its base model.
+    if known and text_source is source:
+        thinking = known.thinking
+    else:
+        thinking = tokenizer.template.thinking() if tokenizer.template else "never"
     return Checkpoint(
-        name=source.name,
-        revision=source.revision,
+        name=given.name,
+        revision=given.revision,
         random_weights=bool(random_weights),
         config=config,
         tokenizer=tokenizer,
         stop_ids=frozenset(i for i in (*stop_ids, tokenizer.eos_id) if type(i) is int and 0 <= i < config.vocab),
-        thinking=known.thinking if known else tokenizer.template.thinking() if tokenizer.template else "never",
-        _load=load,
+        thinking=thinking,
+        _load=partial(_merged, load, lora, config) if lora else load,
+        adapter=lora.source.name if lora else None,
     )
+
+
+def _find_model(
+    model: str | os.PathLike[str], revision: str | None, random_weights: bool
+) -> tuple[Source, KnownCheckpoint | None]:
+    if folder := _as_folder(model):
+        if revision is not None:
+            raise InputError(f"{folder} is a folder, which has no revisions; leave out --revision.")
+        return folder_source(folder), None
+    known = find_known(os.fspath(model))
+    if known and random_weights:
+        return Source(known.id, None, frozenset(), Path), known  # No files, so that no cache can change the result.
+    from thermo_engine.checkpoint.hub import hub_source  # Slow to import.
+
+    return hub_source(known.id if known else os.fspath(model), revision), known
+
+
+def _find_adapter(adapter: str | os.PathLike[str]) -> Source:
+    try:
+        return _find_model(adapter, None, random_weights=False)[0]
+    except InputError as error:
+        raise InputError(f"--adapter: {error}") from None
+
+
+def _is_only_adapter(source: Source) -> bool:
+    return ADAPTER_CONFIG in source.files and not has_shards(source)
+
+
+def _find_base(adapter: Adapter, random_weights: bool) -> tuple[Source, KnownCheckpoint | None]:
+    name = adapter.source.name
+    way_out = f"Give the base as the model, with --adapter {name}."
+    if not adapter.base:
+        raise InputError(f"{name} is an adapter that does not name its base model. {way_out}")
+    try:
+        revision = None if _as_folder(adapter.base) else adapter.base_revision
+        source, known = _find_model(adapter.base, revision, random_weights)
+        if _is_only_adapter(source):
+            raise InputError("It is itself only an adapter.")
+    except InputError as error:
+        raise InputError(
+            f"{name} is an adapter whose base, '{one_line(adapter.base)}', cannot be used. {error} {way_out}"
+        ) from None
+    return source, known
 
 
 def _as_folder(model: str | os.PathLike[str]) -> Path | None:
@@ -106,7 +170,7 @@ def _eos_ids(settings: Mapping[str, Any]) -> list[object]:
     return ids if isinstance(ids, list) else [ids]
 
 
-# The two kinds of tensors import torch, which takes seconds, so they wait until the weights are wanted.
+# The three kinds of tensors import torch, which takes seconds, so they wait until the weights are wanted.
 def _stored(source: Source, shards: list[str], config: ModelConfig) -> Tensors:
     from thermo_engine.checkpoint.stored_tensors import StoredTensors
 
@@ -117,3 +181,9 @@ def _random(config: ModelConfig) -> Tensors:
     from thermo_engine.checkpoint.random_tensors import RandomTensors
 
     return RandomTensors(config)
+
+
+def _merged(load_base: Callable[[], Tensors], adapter: Adapter, config: ModelConfig) -> Tensors:
+    from thermo_engine.checkpoint.merged_tensors import MergedTensors
+
+    return MergedTensors(load_base(), adapter, config)

@@ -8,6 +8,10 @@ _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
 
+def has_shards(source: Source) -> bool:
+    return not source.files.isdisjoint({_SINGLE, _INDEX})
+
+
 def find_shards(source: Source) -> list[str]:
     if _SINGLE in source.files:  # As in transformers, this wins over an index left behind by an earlier save.
         return [_SINGLE]
