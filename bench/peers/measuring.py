@@ -37,7 +37,6 @@ class Measurer:
 
     def __post_init__(self) -> None:
         self._warm: WeakKeyDictionary[Process, set[str]] = WeakKeyDictionary()
-        self._patience = PATIENCE * self.limit
 
     def side_by_side(self, names: Sequence[str]) -> None:
         """Every peer stays loaded, and they alternate within each workload."""
@@ -81,6 +80,9 @@ class Measurer:
                                 self.processes.first_token_seconds(peer)  # It brings the files into memory.
                             entry.seconds.append(self.processes.first_token_seconds(peer))
 
+    def _patience(self, workload: Workload) -> float:
+        return PATIENCE * self.limit * (_PREFILL_PATIENCE if workload.kind == "decode" else 1)
+
     def _is_due(self, name: str, entries: dict[str, Entry], turn: int) -> bool:
         entry = entries[name]
         if entry.error or len(entry.seconds) > turn or (entry.at_least or 0) >= self.limit:
@@ -98,12 +100,14 @@ class Measurer:
         entry.load_seconds = process.load_seconds
         began = time.perf_counter()
         try:  # What has once finished is not stopped.
-            outcome = _checked(process, order if entry.seconds else replace(order, limit=self.limit), self._patience)
+            outcome = _checked(
+                process, order if entry.seconds else replace(order, limit=self.limit), self._patience(workload)
+            )
         except TimeoutError:
             if entry.seconds or order.decode_only:  # An order that times only decoding may not have started its clock.
                 raise
             entry.stopped_after = time.perf_counter() - began
-            entry.at_least = 0.9 * self._patience  # Some of that may have been off its clock.
+            entry.at_least = 0.9 * self._patience(workload)  # Some of that may have been off its clock.
             return
         entry.notes, entry.load_seconds = outcome.notes, process.load_seconds + outcome.load_seconds
         entry.details = outcome.details
@@ -128,11 +132,11 @@ class Measurer:
         unified = {name for name, setting in settings.items() if setting.get("kv") == "unified"}
         shares_long_prompt = workload.prompts == 1 and workload.prompt_tokens >= _LONG_PROMPT
         names = [name for name in settings if name not in unified or shares_long_prompt]
-        patience = self._patience
+        patience = self._patience(workload)
         for name in names:
             if not isinstance(entry.trials.get(name), float):
                 entry.trials[name], seconds = self._trial(peer, workload, settings[name], patience)
-                if seconds and not peer.times_itself and workload.kind != "decode":
+                if seconds and not peer.times_itself:
                     patience = min(patience, 2 * seconds + 3)
                 self.results.save()
         while speeds := {name: speed for name in names if isinstance(speed := entry.trials[name], float)}:
@@ -140,7 +144,7 @@ class Measurer:
                 return best
             unified.remove(best)
             whole = replace(workload, trial_tokens=workload.new_tokens)
-            entry.trials[best], _ = self._trial(peer, whole, settings[best], self._patience)
+            entry.trials[best], _ = self._trial(peer, whole, settings[best], self._patience(workload))
         raise CannotRunError(entry.trials[names[0]])
 
     def _trial(
@@ -148,13 +152,16 @@ class Measurer:
     ) -> tuple[float | str, float | None]:
         """The speed that one short batch suggests for the full length, and the seconds that it took."""
         batch = replace(workload, traces=workload.batch, new_tokens=workload.trial_tokens, same_job=False)
+        if peer.times_itself:  # llama.cpp copies one prompt's cache to each trace, so decoding costs the same.
+            batch = replace(batch, prompts=1)
         order = batch.order(self.replies)
         try:
-            outcome = _checked(self._warmed(peer, workload, setting), order, patience)
+            process, began = self._warmed(peer, workload, setting), time.perf_counter()
+            outcome = _checked(process, order, patience)
         except (CannotRunError, TimeoutError) as error:
             return str(error), None
         decoding = (outcome.seconds - outcome.prefill_seconds) * workload.new_tokens / order.new_tokens
-        return workload.batch * workload.new_tokens / (outcome.prefill_seconds + decoding), outcome.seconds
+        return workload.batch * workload.new_tokens / (outcome.prefill_seconds + decoding), time.perf_counter() - began
 
     def _warmed(self, peer: Peer, workload: Workload, setting: Setting) -> Process:
         process = self.processes.process(peer, workload, setting)
@@ -163,7 +170,7 @@ class Measurer:
         if workload.name not in warm and not peer.times_itself:
             tokens = _WARM_UP_TOKENS[workload.kind]
             short = replace(workload, prompt_tokens=_WARM_UP_PROMPT, new_tokens=tokens, same_job=False)
-            _checked(process, short.order(self.replies), self._patience)
+            _checked(process, short.order(self.replies), self._patience(workload))
             warm.add(workload.name)
         return process
 
@@ -192,7 +199,7 @@ def _shape(workload: Workload) -> tuple[object, ...]:
 
 
 def _checked(process: Process, order: Order, seconds: float) -> Outcome:
-    outcome = process.run(order, seconds * (_PREFILL_PATIENCE if order.decode_only else 1))
+    outcome = process.run(order, seconds)
     if not outcome.projected and outcome.lengths != order.lengths:
         each = "the recorded length" if order.replies else f"{order.new_tokens:,}"
         raise CannotRunError(

@@ -163,7 +163,8 @@ def _prove_that_tau_acts(peer: OneTau, prompt: list[int]) -> dict[str, float]:
     reply to a one-token prompt shows decoding alone. It is sampled, since a greedy reply may repeat one token, and the
     scale does not matter among equal values either.
     """
-    notes, tau = {}, TAU_GRID[-1]
+    tau = TAU_GRID[-1]
+    notes: dict[str, float] = {}
     for phase, tokens, new_tokens in (("prefill", prompt, 1), ("decode", prompt[:1], _PROOF_TOKENS)):
         logprobs = []
         for each in (1.0, tau, 1.0):

@@ -1,9 +1,11 @@
-"""The peer benchmark's worker for thermo-engine, on a real engine with a tiny model."""
+"""The peer benchmark's workers for thermo-engine and transformers, on a tiny model."""
 
 import pytest
+import torch
 
 from bench.peers.workers.protocol import Launch, Order
 from bench.peers.workers.with_engine import EngineWorker
+from bench.peers.workers.with_transformers import TransformersWorker
 
 PROMPTS = [list(range(10, 200)), list(range(50, 240))]
 REPLIES = [[[7, 8, 9] * 5, [7, 8]], [[11] * 9, [12]]]
@@ -27,3 +29,13 @@ def worker(tiny):
 )
 def test_it_makes_the_tokens_that_it_is_timed_on(worker, order, lengths):
     assert worker.run(order).lengths == lengths == order.lengths
+
+
+def test_after_a_one_token_prompt_only_decoding_feels_tau(tiny):
+    launch = Launch(str(tiny("qwen3")), {"dtype": "float32"}, torch.get_num_threads(), "cpu", "", 2048, None)
+    peer = TransformersWorker(launch)
+    notes = peer.run(Order(PROMPTS[:1], 11, 1, same_job=True)).notes
+    assert notes["decode logprob at τ = 1"] != notes["decode logprob at τ = 1.1"]
+    first_token = peer.sampled_logprob([10], 1)
+    peer.set_tau(2.0)
+    assert peer.sampled_logprob([10], 1) == first_token
