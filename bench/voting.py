@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from thermo_engine.tables import Row, read_rows, recorded_answer
+from thermo_engine.tables import Row, TraceRow, read_rows
 from thermo_engine.voting import EarlyStop, Election, Equivalence, VoteRule, is_correct
 
 WORKED_SOLUTIONS = ("aime2025_r1_qwq", "math500_r1_qwq", "math_qwen_8x", "gsm8k_gpt3")
@@ -47,7 +47,7 @@ def agreement(folder: Path, names: Sequence[str], equivalence: Equivalence) -> A
     result = Agreement()
     for name in names:
         for row in read_rows(folder / f"{name}.jsonl", ["text", "gold", "label"]):
-            correct = is_correct(recorded_answer(row, "math"), row.answer("gold") or "", equivalence)
+            correct = is_correct(TraceRow(row).answer("math"), row.answer("gold") or "", equivalence)
             result.rows += 1
             result.false_matches += correct and not row.flag("label")
             result.misses += not correct and bool(row.flag("label"))

@@ -12,7 +12,7 @@ if __name__ == "__main__":
     import atheris
 
 with atheris.instrument_imports(include=["thermo_engine"]) if __name__ == "__main__" else nullcontext():
-    from thermo_engine.analysis.specimens import from_rows, open_file
+    from thermo_engine.analysis.specimens import from_file
     from thermo_engine.api.checks import parse_size
     from thermo_engine.api.sweeps import MAX_TAU, MAX_VALUES, MIN_TAU, parse_taus, parse_temperatures
     from thermo_engine.errors import InputError
@@ -59,7 +59,7 @@ def tables(data):
     """The first byte chooses the file's suffix."""
     file = Path(_FOLDER.name, "rows" + _SUFFIXES[sum(data[:1]) % len(_SUFFIXES)])
     file.write_bytes(data[1:])
-    for read in (_golds, read_problems, lambda file: from_rows(open_file(file)[1])):
+    for read in (_golds, read_problems, from_file):
         with suppress(InputError):
             list(read(file))
 

@@ -39,7 +39,9 @@ def test_a_run_ends_with_its_report_and_a_repeat_makes_nothing(evaluate, monkeyp
     assert status == 0
     assert re.search(r"^ats +25.0 +25.0 +25.0$", out, re.M)
     assert "no detectable difference" in out
-    assert re.match(r"Making 88 of 88 traces \(cpu.*float32, seed 5\)", err)
+    assert re.match(
+        r"Columns of sums.jsonl: prompt = question, gold = answer\nMaking 88 of 88 traces \(cpu.*float32, seed 5\)", err
+    )
     status, out, err = evaluate("-n", 1, "--methods", "ats,rs", "--json")
     assert "All 88 traces are there already" in err
     assert json.loads(out)["runs"][0]["settings"]["seed"] == 5

@@ -15,8 +15,12 @@ def vote(rows, *flags, file="-", **environment):
     )
 
 
+def complaints(stderr):
+    return [line for line in stderr.splitlines() if not line.startswith("Columns of ")]
+
+
 def records(run):
-    assert (run.returncode, run.stderr) == (0, "")
+    assert (run.returncode, run.stderr.count("\n"), run.stderr[:11]) == (0, 1, "Columns of ")
     return [json.loads(line) for line in run.stdout.splitlines()]
 
 
@@ -80,8 +84,8 @@ def test_piped_output_is_whole_plain_and_encodable():
 )
 def test_bad_input_is_one_line_and_status_2(table, flags, message):
     run = vote(table, *flags)
-    assert (run.returncode, run.stdout, run.stderr.count("\n")) == (2, "", 1)
-    assert message in run.stderr
+    (error,) = complaints(run.stderr)
+    assert (run.returncode, run.stdout, message in error) == (2, "", True)
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])
@@ -92,7 +96,7 @@ def test_closed_pipe_is_quiet(flags):
         [*COMMAND, "-", *flags], input=b"id,tau,answer\na,1,5\n", stdout=writing, stderr=subprocess.PIPE
     )
     os.close(writing)
-    assert run.stderr == b""
+    assert complaints(run.stderr.decode()) == []
 
 
 def test_voting_imports_no_heavy_library():
@@ -104,7 +108,9 @@ def test_voting_imports_no_heavy_library():
 
 def test_a_repeated_trace_gets_a_warning_of_one_line():
     run = vote("id,tau,sample,temperature,answer\np,1,0,0.8,18\np,1,0,1,18\np,1,0,1,18\n", "--json")
-    assert run.stderr == "warning: standard input, line 4: an earlier row has the same id, τ and sample; both vote\n"
+    assert complaints(run.stderr) == [
+        "warning: standard input, line 4: an earlier row has the same id, τ and sample; both vote"
+    ]
     assert json.loads(run.stdout)["traces_used"] == 3
 
 
@@ -112,4 +118,4 @@ def test_a_repeated_trace_gets_a_warning_of_one_line():
 def test_a_full_disk_is_one_line():
     with open("/dev/full", "w") as full:
         run = subprocess.run([*COMMAND, "-"], input=b"id,tau,answer\np,1,2\n", stdout=full, stderr=subprocess.PIPE)
-    assert (run.returncode, run.stderr) == (1, b"error: [Errno 28] No space left on device\n")
+    assert (run.returncode, complaints(run.stderr.decode())) == (1, ["error: [Errno 28] No space left on device"])

@@ -8,6 +8,7 @@ from thermo_engine.api.checks import one_of, whole_number
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.options import MAX_ATTENTION_TOP, Options
 from thermo_engine.errors import InputError
+from thermo_engine.tables import ColumnFlags
 
 Kind = Literal["entropy", "quality", "cts", "fork"]
 
@@ -25,6 +26,7 @@ class Inquiry(EngineConfig):
     kind: Kind
     source: str | os.PathLike[str] | None = None
     prompt: str | None = None
+    column: ColumnFlags = None
     out: str | os.PathLike[str] | None = None
     overwrite: bool = False
     limit: int | None = None

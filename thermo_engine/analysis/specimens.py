@@ -11,9 +11,21 @@ from thermo_engine.api.arrays import as_array
 from thermo_engine.api.results import Result
 from thermo_engine.api.sweeps import MAX_TAU, MIN_TAU
 from thermo_engine.evaluation.folder import RunFolder
-from thermo_engine.tables import PROMPT_COLUMNS, Row, nested_traces, prompt_of, read_rows, settings_of
+from thermo_engine.tables import (
+    TRACE_ROLES,
+    ColumnFlags,
+    Columns,
+    PromptRow,
+    Row,
+    TraceGroup,
+    prompt_of,
+    prompts_in,
+    read_rows,
+    settings_of,
+    traces_in,
+)
+from thermo_engine.tables.traces import REPLY_COLUMNS
 
-_COLUMNS = ["text", *PROMPT_COLUMNS, "id", "tau", "temperature", "traces"]
 _USUAL = {"tau": 1.0, "temperature": 0.8}
 
 
@@ -58,52 +70,61 @@ def from_run(run: RunFolder, limit: int, n: int, only: str | None) -> list[Speci
     return [found[key] for key in sorted(found)]
 
 
-def open_file(file: Path) -> tuple[bool, Iterator[Row]]:
-    """Whether it holds traces rather than prompts, and its rows. A `.txt` is always prompts, one a line."""
-    rows = read_rows(file, _COLUMNS, lines_are="prompt")
+def from_file(file: Path, column: ColumnFlags = None) -> tuple[list[Specimen] | None, list[PromptRow]]:
+    """Its traces, or else None and its prompts. A `.txt` is always prompts, one a line."""
+    columns = Columns(TRACE_ROLES, column)
+    rows = read_rows(file, columns, lines_are="prompt", may_be_torn=True)
     first = next(rows)
-    return first.has("text", "traces"), chain([first], rows)
-
-
-def from_rows(rows: Iterable[Row]) -> Iterator[Specimen]:
-    """`generate`'s output, or a row for each trace."""
-    samples: Counter[tuple[Any, ...]] = Counter()
-    for number, row in enumerate(rows):
-        id = (row.text("id", "problem_id") or str(number)).strip()
-        if row.has("traces"):
-            yield from _from_result(row, id)
-            continue
-        if (text := row.text("text")) is None:
-            if row.has("text"):
-                continue
-            raise row.missing("text")
-        tau, temperature = _tau(row), row.number("temperature")
-        sample = samples[id, tau, temperature]
-        samples[id, tau, temperature] += 1
-        yield Specimen(id=id, prompt=prompt_of(row), text=text, tau=tau, temperature=temperature, sample=sample)
+    rows = chain([first], rows)
+    # A data set of prompts often has a reference reply under a name such as `output`.
+    has_texts = first.has("text") and (first.is_named("text") or first.column("text") not in REPLY_COLUMNS)
+    if has_texts or first.has("traces"):
+        traces, prompts = list(_from_groups(traces_in(rows))), []
+    else:
+        columns.roles["id"] = [*filter(None, [columns.named.get("id", "id")])]  # As for any file of prompts.
+        traces, prompts = None, prompts_in(rows)
+    columns.log(file)
+    return traces, prompts
 
 
 def from_result(result: Result) -> Iterator[Specimen]:
-    return _from_result(Row(f"prompt {result.id}", result.to_dict().items()), result.id)
+    return _from_groups(traces_in([Row(f"prompt {result.id}", result.to_dict().items())]))
 
 
-def _from_result(row: Row, id: str) -> Iterator[Specimen]:
-    prompt, prompt_ids = prompt_of(row), row.token_ids("prompt_token_ids")
-    for trace in nested_traces(row):
-        if (token_ids := trace.token_ids("token_ids")) is None:
-            raise trace.error("not a result of `generate --json`: it has no `token_ids`")
+def _from_groups(groups: Iterable[TraceGroup]) -> Iterator[Specimen]:
+    samples: Counter[tuple[Any, ...]] = Counter()
+    for group in groups:
+        id, prompt = group.id or str(group.place), prompt_of(group.row)
+        if group.layout == "result":
+            yield from _from_result(group, id, prompt)
+            continue
+        for trace in group.traces:
+            if not trace.row.has("text"):
+                raise trace.row.missing("text")
+            if trace.text:
+                tau, temperature = _tau(trace.row), trace.row.number("temperature")
+                sample = samples[id, tau, temperature]
+                samples[id, tau, temperature] += 1
+                yield Specimen(id=id, prompt=prompt, text=trace.text, tau=tau, temperature=temperature, sample=sample)
+
+
+def _from_result(group: TraceGroup, id: str, prompt: str | list[Any] | None) -> Iterator[Specimen]:
+    prompt_ids = group.row.token_ids("prompt_token_ids")
+    for row in (trace.row for trace in group.traces):
+        if (token_ids := row.token_ids("token_ids")) is None:
+            raise row.error("not a result of `generate --json`: it has no `token_ids`")
         if token_ids:
             yield Specimen(
                 id=id,
                 prompt=prompt,
                 prompt_ids=prompt_ids,
-                text=trace.verbatim("text"),
+                text=row.verbatim("text"),
                 token_ids=token_ids,
-                sample=trace.count("sample") or 0,
-                tau=_tau(trace),
-                tau_map=_tau_map(trace),
-                temperature=trace.number("temperature"),
-                tau_from=_tau_from(settings_of(row)),
+                sample=row.count("sample") or 0,
+                tau=_tau(row),
+                tau_map=_tau_map(row),
+                temperature=row.number("temperature"),
+                tau_from=_tau_from(settings_of(group.row)),
             )
 
 

@@ -20,7 +20,7 @@ from thermo_engine.errors import InputError
 from thermo_engine.evaluation.analyses import analysis_folder
 from thermo_engine.evaluation.benchmarks import BENCHMARKS, load_problems
 from thermo_engine.evaluation.folder import TRACES, RunFolder
-from thermo_engine.tables import prompts_in
+from thermo_engine.tables import refuse_column_flags
 from thermo_engine.voting import Task
 
 if TYPE_CHECKING:
@@ -55,11 +55,12 @@ class Study:
         self._run = RunFolder(path) if path and path.is_dir() else None
         self._manifest = self._run.manifest() if self._run else None
         self._file = None if self._run else path
-        holds_traces, rows = specimens.open_file(self._file) if self._file else (False, ())
-        self._recorded = bool(self._run) or holds_traces
-        self._file_traces = list(specimens.from_rows(rows)) if holds_traces else []
-        self._file_prompts = [] if holds_traces else prompts_in(rows)
-        self._engine: EngineClient | None = None
+        if not self._file:
+            refuse_column_flags(inquiry.column, inquiry.source or "--prompt")
+        traces, self._file_prompts = specimens.from_file(self._file, inquiry.column) if self._file else (None, [])
+        self._recorded = bool(self._run) or traces is not None
+        self._file_traces = traces or []
+        self._engine: Host | None = None
         self._used: dict[str, Any] = {}  # The model and back end, if one was opened.
         self._studied: dict[str, Any] = {}
 

@@ -1,6 +1,7 @@
 """The `thermo-engine` command. Commands import torch only when they run, so that the others, and --help, are quick."""
 
 import io
+import logging
 import os
 import sys
 import warnings
@@ -13,7 +14,7 @@ from rich.text import Text
 from typer.core import TyperGroup
 
 from thermo_engine.cli import analyze, bench, check, eval, generate, grade, report, serve, vote
-from thermo_engine.cli.terminal import safe, stderr, warn
+from thermo_engine.cli.terminal import NoteHandler, safe, stderr, warn
 from thermo_engine.errors import InputError, ThermoError
 
 
@@ -80,6 +81,9 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     warnings.showwarning = lambda message, *_, **__: warn(str(message))
+    log = logging.getLogger("thermo_engine")
+    log.handlers, log.propagate = [NoteHandler()], False
+    log.setLevel(logging.INFO)
     try:
         try:
             app(prog_name="thermo-engine")

@@ -24,6 +24,7 @@ def analyze(
         str | None, typer.Argument(help="A run's folder, a benchmark, or a file of prompts or traces.")
     ] = None,
     prompt: Annotated[str | None, flag(None, "One prompt, in place of SOURCE.")] = None,
+    column: flags.ColumnFlag = None,
     out: Annotated[
         str | None, flag(None, "Where analysis/ is written.", metavar="FOLDER", show_default="the run")
     ] = None,

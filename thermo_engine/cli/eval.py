@@ -31,8 +31,11 @@ def evaluate(
     dry_run: Annotated[bool, flag(None, "Show the traces, tokens and memory needed, and stop.", "--dry-run")] = False,
     as_json: Annotated[bool, flag(None, "Print the report, or the dry run, as JSON.", "--json")] = False,
     data: Annotated[str | None, flag(PROBLEMS, "A local copy of the benchmark.", metavar="FILE")] = None,
+    column: flags.ColumnFlag = None,
     limit: Annotated[int | None, flag(PROBLEMS, "Take only the first so many problems.")] = None,
-    task: Annotated[GradedTask | None, flag(PROBLEMS, "How your own file is graded.", show_default="math")] = None,
+    task: Annotated[
+        GradedTask | None, flag(PROBLEMS, "How your own file is graded.", show_default="math, or choice")
+    ] = None,
     allow_code_execution: flags.AllowCodeFlag = False,
     model: flags.ModelFlag = flags.DEFAULT_MODEL,
     workers: flags.WorkersFlag = None,

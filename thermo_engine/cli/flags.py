@@ -81,6 +81,15 @@ EarlyStopFlag = Annotated[
 AllowCodeFlag = Annotated[
     bool, flag(None, "Let generated code run, under limits, to grade it.", "--allow-code-execution")
 ]
+ColumnFlag = Annotated[
+    list[str] | None,
+    flag(
+        None,
+        "Read a role from this column, as in gold=meta.target; ROLE= reads it from none. May be repeated.",
+        "--column",
+        metavar="ROLE=NAME",
+    ),
+]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 
 _SETUP_FLAGS = {
@@ -109,6 +118,11 @@ def with_setup(command: Callable[..., None]) -> Callable[..., None]:
     ]
     run.__signature__ = inspect.Signature([*own[:at], *added, *own[at:]])  # type: ignore[attr-defined]
     return run
+
+
+def was_given(name: str, context: typer.Context) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
 
 
 def given(kind: type[T], context: typer.Context) -> T:

@@ -1,5 +1,6 @@
 """`thermo-engine generate`: its flags, and the checks that come before a model is loaded."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ from thermo_engine.cli import flags
 from thermo_engine.cli.flags import PROMPT, SAMPLING, flag
 from thermo_engine.errors import InputError
 from thermo_engine.outputs import check_output
-from thermo_engine.tables import read_prompts, read_text
+from thermo_engine.tables import PromptRow, implied_task, read_prompts, read_text, refuse_column_flags
 from thermo_engine.voting import VoteRule
 
 
@@ -22,6 +23,7 @@ def generate(
         Path | None,
         flag(None, "Prompts in JSON Lines, JSON, CSV, TSV, Parquet, or a .txt with one a line.", metavar="FILE"),
     ] = None,
+    column: flags.ColumnFlag = None,
     output: Annotated[Path | None, flag(None, "Also write the results here, as JSON Lines.", metavar="FILE")] = None,
     overwrite: Annotated[bool, flag(None, "Replace --output if it exists.", "--overwrite")] = False,
     as_json: flags.JsonFlag = False,
@@ -67,24 +69,27 @@ def generate(
     from thermo_engine.workers import open_engines
 
     options, setup = flags.given(Options, context), flags.given(EngineConfig, context)
-    prompts, places = _prompts(prompt, input)
+    prompts, rows = _prompts(prompt, input, column)
+    if rows and not flags.was_given("task", context):
+        options = replace(options, task=implied_task(rows))
     if workers is not None and input is None:
         raise InputError("--workers shares out the prompts of --input FILE; one prompt runs on one engine")
     if output:
         check_output(output, "--output", overwrite=overwrite)
     checkpoint = setup.open_checkpoint(model)
-    jobs = make_jobs(checkpoint, prompts, options, places)
+    jobs = make_jobs(checkpoint, prompts, options, {row.id: row.where for row in rows})
     with open_engines(checkpoint, setup, workers, ray_address) as engine:
         run_jobs(engine, jobs, output=output, overwrite=overwrite, as_json=as_json, titled=input is not None)
 
 
-def _prompts(prompt: str | None, file: Path | None) -> tuple[dict[str, Any], dict[str, str]]:
-    """The prompts by id, and their places in the file."""
+def _prompts(prompt: str | None, file: Path | None, column: list[str] | None) -> tuple[dict[str, Any], list[PromptRow]]:
+    """The prompts by id, and their rows in the file."""
     if prompt is not None and file is not None:
         raise InputError("give a PROMPT or --input FILE, not both")
     if file is not None:
-        rows = read_prompts(file)
-        return {row.id: row.prompt for row in rows}, {row.id: row.where for row in rows}
+        rows = read_prompts(file, column)
+        return {row.id: row.prompt for row in rows}, rows
     if prompt is None:
         raise InputError("give a PROMPT, - to read one from standard input, or --input FILE")
-    return {"0": read_text(Path("-")).removesuffix("\n").removesuffix("\r") if prompt == "-" else prompt}, {}
+    refuse_column_flags(column, "a PROMPT")
+    return {"0": read_text(Path("-")).removesuffix("\n").removesuffix("\r") if prompt == "-" else prompt}, []

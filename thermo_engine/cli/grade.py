@@ -1,13 +1,13 @@
 """The `grade` command: marks recorded texts against their gold answers or their tests."""
 
 from collections.abc import Iterator
-from contextlib import closing
-from typing import Annotated
+from contextlib import ExitStack, closing
+from typing import Annotated, NamedTuple
 
 import typer
 from rich.text import Text
 
-from thermo_engine.cli.flags import AllowCodeFlag, JsonFlag
+from thermo_engine.cli.flags import AllowCodeFlag, ColumnFlag, JsonFlag
 from thermo_engine.cli.terminal import print_json, print_table, stderr, stdout, warn
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.folder import RunFolder
@@ -15,11 +15,23 @@ from thermo_engine.evaluation.grades import GradedRun, grade_run
 from thermo_engine.evaluation.problems import CodeTest, GradedTask
 from thermo_engine.evaluation.programs import extract_code, passes_all
 from thermo_engine.evaluation.sandbox import Sandbox
-from thermo_engine.tables import Row, read_rows, recorded_answer
+from thermo_engine.tables import TRACE_ROLES, Columns, TraceGroup, read_traces, refuse_column_flags
+from thermo_engine.tables.choices import options_of
+from thermo_engine.tables.gold import Gold, resolve_golds
 from thermo_engine.voting import Equivalence, Task, is_correct
 
-# A row's id, its answer, its gold answer or the function's name, and the verdict.
-_Graded = tuple[str, str | None, str, bool]
+# Grading reads every answer from its text, so here `answer` can only name the gold one.
+_ROLES = {role: usual for role, usual in TRACE_ROLES.items() if role != "answer"}
+_CODE_ROLES = {**_ROLES, "test": ("test",), "entry_point": ("entry_point",)}
+
+
+class _Graded(NamedTuple):
+    """One trace's line of the output."""
+
+    label: dict[str, str | int]  # Its id if it has one, and its place if it is from a list.
+    answer: str | None
+    gold: str  # For code, the function's name.
+    correct: bool
 
 
 def grade(
@@ -27,33 +39,44 @@ def grade(
         str,
         typer.Argument(
             metavar="FILE|RUN",
-            help="Rows with text and gold (for code: text, prompt, test, entry_point), - for stdin, or a run folder.",
+            help="Rows with text, or a list of generations, and gold (for code: prompt, test, entry_point), "
+            "- for stdin, or a run folder.",
         ),
     ],
+    column: ColumnFlag = None,
     task: Annotated[
-        GradedTask | None, typer.Option(help="How answers are read and compared.", show_default="math, or the run's")
+        GradedTask | None, typer.Option(help="How answers are read and compared.", show_default="the file's, or math")
     ] = None,
     allow_code_execution: AllowCodeFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Extract each text's final answer and mark it against the gold answer. A run is graded afresh."""
     if (folder := RunFolder(file)).path.is_dir():
+        refuse_column_flags(column, folder.path)
         _regrade(folder, task, allow_code_execution, as_json)
         return
-    table: list[list[str | Text]] = []
-    answers, n_correct = [], 0
-    graded = _run_programs(file, allow_code_execution) if task == "code" else _mark_answers(file, task or "math")
-    for number, (id_, answer, gold, correct) in enumerate(graded):
-        n_correct += correct
-        answers.append(answer is not None)
+    if task == "code":
+        results = _run_programs(file, Columns(_CODE_ROLES, column), allow_code_execution)
+    else:
+        results = _mark_answers(file, Columns(_ROLES, column), task)
+    graded = []
+    for each in results:
+        graded.append(each)
         if as_json:
-            print_json({**({"id": id_} if id_ else {}), "answer": answer, "correct": correct})
-        else:
-            shown = [] if task == "code" else [answer or "(none)"]
-            table.append([id_ or str(number), *shown, gold, Text("yes", "green") if correct else Text("no", "red")])
+            print_json({**each.label, "answer": each.answer, "correct": each.correct})
     if not as_json:
-        print_table(stdout, ["id", *(["function"] if task == "code" else ["answer", "gold"]), "correct"], table)
-        stdout.print(f"{_share(n_correct, len(answers))}; {answers.count(False):,} with no answer.")
+        _print_graded(graded, is_code=task == "code")
+
+
+def _print_graded(graded: list[_Graded], *, is_code: bool) -> None:
+    table: list[list[str | Text]] = []
+    for number, each in enumerate(graded):
+        name = " #".join(map(str, each.label.values())) or str(number)
+        verdict = Text("yes", "green") if each.correct else Text("no", "red")
+        table.append([name, *([] if is_code else [each.answer or "(none)"]), each.gold, verdict])
+    print_table(stdout, ["id", *(["function"] if is_code else ["answer", "gold"]), "correct"], table)
+    correct, unanswered = sum(each.correct for each in graded), sum(each.answer is None for each in graded)
+    stdout.print(f"{_share(correct, len(graded))}; {unanswered:,} with no answer.")
 
 
 def grade_folder(folder: RunFolder, allow_code_execution: bool, *, afresh: bool = False) -> GradedRun:
@@ -82,33 +105,52 @@ def _share(correct: int, total: int) -> str:
     return f"{correct:,} of {total:,} correct ({correct / max(total, 1):.1%})"
 
 
-def _mark_answers(file: str, task: Task) -> Iterator[_Graded]:
+def _mark_answers(file: str, columns: Columns, asked: Task | None) -> Iterator[_Graded]:
     # Read to the end first, so that a bad row is reported before any result.
-    rows = [_read(row, task) for row in read_rows(file, ["text", "gold", "id", "finish_reason"])]
-    with Equivalence(task) as equivalence:
-        for id_, answer, gold in rows:
-            yield id_, answer, gold.rpartition("####")[2], is_correct(answer, gold, equivalence)
+    golds, rows = [], []
+    for group in read_traces(file, columns):
+        task, labels = asked or group.task or "math", _labels(group)
+        rows.append((task, labels, [trace.answer(task) for trace in group.traces]))
+        golds.append(_gold(group))
+    resolved = resolve_golds(golds, keep_texts=asked not in (None, "choice"))
+    columns.log(file)
+    with ExitStack() as stack:
+        equivalences = {task: stack.enter_context(Equivalence(task)) for task in {task for task, _, _ in rows}}
+        for (task, labels, answers), gold in zip(rows, resolved, strict=True):
+            for label, answer in zip(labels, answers, strict=True):
+                yield _Graded(label, answer, gold.rpartition("####")[2], is_correct(answer, gold, equivalences[task]))
 
 
-def _read(row: Row, task: Task) -> tuple[str, str | None, str]:
-    if not row.has("text"):
-        raise row.missing("text")
-    if (gold := row.answer("gold")) is None:
-        raise row.missing("gold")
-    return (row.text("id") or "").strip(), recorded_answer(row, task), gold
+def _labels(group: TraceGroup) -> list[dict[str, str | int]]:
+    if textless := next((trace.row for trace in group.traces if not trace.row.has("text")), None):
+        raise textless.missing("text")
+    named: dict[str, str | int] = {"id": group.id} if group.id else {}
+    return [named] if group.layout == "trace" else [named | {"index": index} for index in range(len(group.traces))]
 
 
-def _run_programs(file: str, allowed: bool) -> Iterator[_Graded]:
-    ids, attempts = [], []
-    for row in read_rows(file, ["text", "prompt", "test", "entry_point", "id", "task_id"]):
-        if not row.has("text"):
-            raise row.missing("text")
-        test = CodeTest.from_row(row)
-        ids.append((row.text("id", "task_id") or "").strip())
-        attempts.append((extract_code(row.text("text") or "", test.entry_point), test))
+def _gold(group: TraceGroup) -> Gold:
+    row = group.row
+    if group.layout == "trace" and row.column("gold") == "answer" and not row.is_named("gold"):
+        raise row.error(
+            "there is no `gold`, and beside one text `answer` may be that text's own; "
+            "if it is the gold answer, add --column gold=answer"
+        )
+    return Gold.of(row, options_of(row))
+
+
+def _run_programs(file: str, columns: Columns, allowed: bool) -> Iterator[_Graded]:
+    labels, attempts = [], []
+    for group in read_traces(file, columns):
+        labels += _labels(group)
+        test = CodeTest.from_row(group.row)
+        attempts += [
+            (extract_code(trace.text, test.entry_point, thinking=bool(trace.starts_in_thinking)), test)
+            for trace in group.traces
+        ]
+    columns.log(file)
     with closing(passes_all(_sandbox(allowed), attempts)) as verdicts:
-        for id_, (code, test), passed in zip(ids, attempts, verdicts, strict=True):
-            yield id_, code, test.entry_point, passed
+        for label, (code, test), passed in zip(labels, attempts, verdicts, strict=True):
+            yield _Graded(label, code, test.entry_point, passed)
 
 
 def _sandbox(allowed: bool) -> Sandbox:

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -39,6 +40,17 @@ def safe(text: str, style: str = "", *, one_line: bool = False) -> Text:
 
 def warn(message: str) -> None:
     stderr.print(Text.assemble(("warning: ", "yellow"), safe(message, one_line=True)))
+
+
+def note(message: str) -> None:
+    stderr.print(safe(message, "dim", one_line=True))
+
+
+class NoteHandler(logging.Handler):
+    """Prints what the package logs, such as the columns that it read."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
 
 
 def print_json(record: Mapping[str, object]) -> None:

@@ -6,13 +6,12 @@ from typing import Annotated, Literal
 
 import typer
 
-from thermo_engine.cli.flags import VOTING, BetaFlag, EarlyStopFlag, JsonFlag, LowFlag, ThetaFlag
+from thermo_engine.cli.flags import VOTING, BetaFlag, ColumnFlag, EarlyStopFlag, JsonFlag, LowFlag, ThetaFlag
 from thermo_engine.cli.terminal import print_json, print_table, print_vote, stdout
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.folder import RunFolder
 from thermo_engine.evaluation.grades import grade_run
-from thermo_engine.tables import RecordedProblem, read_problems
-from thermo_engine.tables.traces import RecordedTrace
+from thermo_engine.tables import RecordedProblem, RecordedTrace, read_problems, refuse_column_flags
 from thermo_engine.voting import EarlyStop, Election, Equivalence, Task, Vote, VoteRule
 
 
@@ -30,9 +29,11 @@ def vote(
         str,
         typer.Argument(
             metavar="FILE",
-            help="The output of generate, a row per trace (id, tau, and text or answer), a run folder, or - for stdin.",
+            help="The output of generate, a row per trace (id, tau, and text or answer), rows with a list of "
+            "generations or responses, a run folder, or - for stdin.",
         ),
     ],
+    column: ColumnFlag = None,
     task: Annotated[
         Task | None,
         typer.Option(
@@ -52,9 +53,10 @@ def vote(
     """Vote over recorded traces. With --early-stop, replay them one at a time and show the saving."""
     rule = VoteRule(method, theta, beta, low)
     if (folder := RunFolder(file)).exists():
+        refuse_column_flags(column, folder.path)
         problems = _from_run(folder, task)
     else:
-        problems = read_problems(file, task, needs_tau=method == "difficulty")
+        problems = read_problems(file, task, needs_tau=method == "difficulty", column=column)
     with ExitStack() as stack:
         equivalences = {task: stack.enter_context(Equivalence(task)) for task in {p.task for p in problems}}
         outcomes = [_replay(problem, rule, equivalences[problem.task], early_stop) for problem in problems]

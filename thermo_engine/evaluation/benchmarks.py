@@ -9,7 +9,11 @@ from pathlib import Path
 
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.problems import CodeTest, GradedTask, Problem, ProblemSet, required
-from thermo_engine.tables import Row, read_prompts, read_rows
+from thermo_engine.tables import ColumnFlags, Columns, Row, implied_task, prompts_in, read_rows
+from thermo_engine.tables.choices import lettered
+from thermo_engine.tables.columns import Roles
+from thermo_engine.tables.gold import GOLD_COLUMNS, Gold, resolve_golds
+from thermo_engine.tables.prompts import PROMPT_ROLES, with_paragraph
 
 
 @dataclass(frozen=True)
@@ -56,10 +60,10 @@ INSTRUCTIONS = {
 }
 
 _CHOICES = ("Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3")
-_COLUMNS = {
-    "math": ["problem", "question", "prompt", "answer", "gold", "level"],
-    "choice": ["Question", *_CHOICES],
-    "code": ["prompt", "test", "entry_point", "task_id", "id"],
+_ROLES: dict[GradedTask, Roles] = {
+    "math": {"prompt": ("problem", "question", "prompt"), "gold": ("answer", *GOLD_COLUMNS), "level": ("level",)},
+    "choice": {"prompt": ("Question",), **{name: (name,) for name in _CHOICES}},
+    "code": {name: (name,) for name in ("prompt", "test", "entry_point", "level")},
 }
 
 
@@ -71,6 +75,7 @@ def load_problems(
     task: GradedTask | None = None,
     instruction: str | None = None,
     raw: bool = False,
+    column: ColumnFlags = None,
 ) -> ProblemSet:
     """`instruction` follows each problem. By default a benchmark has its own, and a file is sent as it is written."""
     if benchmark := BENCHMARKS.get(name.lower()) if isinstance(name, str) else None:
@@ -79,13 +84,20 @@ def load_problems(
             raise InputError(f"{name} is graded as {benchmark.task}; leave out --task")
         task, file = benchmark.task, _fetch(benchmark) if data is None else Path(data).expanduser()
         source = f"{benchmark.repo}@{benchmark.revision}" if data is None else file.name
-        problems = list(_from_rows(file, task, benchmark.id_column, seed))
+        columns = _columns(task, benchmark.id_column, column)
+        problems = list(_from_rows(file, columns, task, seed))
         if instruction is None and not (raw and task == "code"):
             instruction = INSTRUCTIONS[task]
     else:
-        file, task = _own_file(name, data), task or "math"
+        file = _own_file(name, data)
         name, source = file.stem, file.name
-        problems = list(_from_rows(file, task, "task_id", seed) if task == "code" else _from_prompts(file))
+        if task == "code":
+            columns = _columns(task, "task_id", column)
+            problems = list(_from_rows(file, columns, task, seed))
+        else:
+            columns = Columns(PROMPT_ROLES, column)
+            task, problems = _from_prompts(file, columns, task)
+    columns.log(source)
     return ProblemSet(name, task, source, [_instructed(problem, instruction) for problem in problems])
 
 
@@ -108,17 +120,21 @@ def _own_file(name: str | os.PathLike[str], data: object) -> Path:
     return file
 
 
-def _from_prompts(file: Path) -> Iterator[Problem]:
-    for prompt in read_prompts(file):
-        if (gold := prompt.gold) is None:
-            raise prompt.row.missing("answer", "gold")
-        yield Problem(prompt.id, prompt.prompt, gold, _level(prompt.row))
+def _columns(task: GradedTask, id_column: str | None, flags: ColumnFlags) -> Columns:
+    return Columns({**_ROLES[task], "id": (id_column, "id") if id_column else ()}, flags)
 
 
-def _from_rows(file: Path, task: GradedTask, id_column: str | None, seed: int) -> Iterator[Problem]:
+def _from_prompts(file: Path, columns: Columns, task: GradedTask | None) -> tuple[GradedTask, list[Problem]]:
+    prompts = prompts_in(read_rows(file, columns, lines_are="prompt"))
+    task = task or implied_task(prompts)
+    golds = resolve_golds([Gold.of(each.row, each.options) for each in prompts], keep_texts=task != "choice")
+    return task, [Problem(p.id, p.prompt, gold, _level(p.row)) for p, gold in zip(prompts, golds, strict=True)]
+
+
+def _from_rows(file: Path, columns: Columns, task: GradedTask, seed: int) -> Iterator[Problem]:
     taken: set[str] = set()
-    for row in read_rows(file, _COLUMNS[task]):
-        id_ = ((id_column and row.text(id_column, "id")) or str(len(taken))).strip()
+    for row in read_rows(file, columns):
+        id_ = (row.text("id") or str(len(taken))).strip()
         if id_ in taken:
             raise row.error(f"the id {id_!r} is already taken; give each row its own")
         taken.add(id_)
@@ -127,19 +143,16 @@ def _from_rows(file: Path, task: GradedTask, id_column: str | None, seed: int) -
             yield Problem(id_, code.stub, level=_level(row), code=code)
         elif task == "choice":
             yield _shuffled(id_, row, seed)
-        elif (gold := row.answer("answer", "gold")) is None:
-            raise row.missing("answer")
         else:
-            question = required(row, "problem", "question", "prompt").strip()
-            yield Problem(id_, question, gold.rpartition("####")[2].strip(), _level(row))
+            gold = Gold.of(row).text.rpartition("####")[2].strip()
+            yield Problem(id_, required(row, "prompt").strip(), gold, _level(row))
 
 
 def _shuffled(id_: str, row: Row, seed: int) -> Problem:
     """The order is a hash of the seed and the question, so it depends on no other row and on no library's version."""
-    question, choices = required(row, "Question").strip(), [required(row, name).strip() for name in _CHOICES]
+    question, choices = required(row, "prompt").strip(), [required(row, name).strip() for name in _CHOICES]
     order = sorted(range(4), key=lambda index: hashlib.sha256(ascii((seed, index, question)).encode()).digest())
-    lines = [f"{letter}) {choices[index]}" for letter, index in zip("ABCD", order, strict=True)]
-    return Problem(id_, "\n".join([question, "", *lines]), "ABCD"[order.index(0)])
+    return Problem(id_, f"{question}\n\n{lettered([choices[index] for index in order])}", "ABCD"[order.index(0)])
 
 
 def _level(row: Row) -> str | None:
@@ -152,14 +165,6 @@ def _instructed(problem: Problem, instruction: str | None) -> Problem:
     prompt = problem.prompt
     if problem.code:
         return replace(problem, prompt=f"```python\n{problem.code.stub.strip()}\n```\n\n{instruction}")
-    if isinstance(prompt, str):
-        return replace(problem, prompt=f"{prompt}\n\n{instruction}")
-    if not isinstance(last := prompt[-1], dict):
+    if isinstance(prompt[-1], int):
         raise InputError(f"problem {problem.id} is given as token ids; leave out --instruction")
-    content = last["content"]
-    content = (
-        f"{content}\n\n{instruction}"
-        if isinstance(content, str)
-        else [*content, {"type": "text", "text": f"\n{instruction}"}]
-    )
-    return replace(problem, prompt=[*prompt[:-1], last | {"content": content}])
+    return replace(problem, prompt=with_paragraph(prompt, instruction))

@@ -7,6 +7,7 @@ from typing import Any
 
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.evaluation.problems import GradedTask
+from thermo_engine.tables import ColumnFlags
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,7 @@ class Experiment(EngineConfig):
     n: int = 10
     limit: int | None = None
     data: str | os.PathLike[str] | None = None
+    column: ColumnFlags = None
     task: GradedTask | None = None
     instruction: str | None = None
     allow_code_execution: bool = False

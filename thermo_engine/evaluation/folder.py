@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.manifest import Manifest, Slot
 from thermo_engine.evaluation.problems import Problem
+from thermo_engine.tables import Row, TraceRow
 from thermo_engine.tables.decoding import MAX_ROW_BYTES
 
 MANIFEST, PROBLEMS, TRACES, GRADES = "manifest.json", "problems.jsonl", "traces.jsonl", "grades.jsonl"
@@ -26,6 +27,11 @@ class StoredTrace(NamedTuple):
     @property
     def slot(self) -> Slot:
         return Slot(self.row["method"], self.row["variant"], self.row["sample"])
+
+    @property
+    def trace(self) -> TraceRow:
+        """It as the reader of all recorded traces sees it, so that every command finds the same answer."""
+        return TraceRow(Row(f"{TRACES}, byte {self.start}", ({"thinking": False} | self.row).items()))
 
 
 class RunFolder:

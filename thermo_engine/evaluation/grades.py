@@ -14,7 +14,7 @@ from thermo_engine.evaluation.manifest import Manifest, Slot
 from thermo_engine.evaluation.problems import Problem
 from thermo_engine.evaluation.programs import extract_code, passes_all
 from thermo_engine.evaluation.sandbox import Sandbox
-from thermo_engine.voting import Equivalence, extract_answer, is_correct
+from thermo_engine.voting import Equivalence, is_correct
 
 _CODE_BATCH = 256
 
@@ -119,10 +119,8 @@ def _mark(run: GradedRun, traces: Iterator[StoredTrace]) -> Iterator[Mark]:
     pools: dict[str, dict[Hashable, int | None]] = {}
     with Equivalence(task) as equivalence:
         for trace in traces:
-            row, id = trace.row, trace.row["id"]
-            thinking, ending = bool(row.get("thinking")), row["finish_reason"]
-            answer = extract_answer(row["text"], task, thinking=thinking, truncated=ending == "length")
-            if answer is None or ending == "error":
+            id, answer = trace.row["id"], trace.trace.answer(task)
+            if answer is None:
                 yield _new_mark(trace, None, False, None)
                 continue
             if answer not in known[id]:

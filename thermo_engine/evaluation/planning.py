@@ -85,6 +85,7 @@ def make_plan(experiment: Experiment) -> Plan:
         task=experiment.task,
         instruction=experiment.instruction,
         raw=options.raw,
+        column=experiment.column,
     )
     if problems.task != "code":
         options = replace(options, task=problems.task)

@@ -59,7 +59,7 @@ class ProblemSet:
         return hashlib.sha256(self.lines).hexdigest()
 
 
-def required(row: Row, *names: str) -> str:
-    if (text := row.text(*names)) is None:
-        raise row.missing(*names)
+def required(row: Row, role: str) -> str:
+    if (text := row.text(role)) is None:
+        raise row.missing(role)
     return text

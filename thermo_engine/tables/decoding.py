@@ -39,6 +39,14 @@ def too_large(where: str, what: str = "the row") -> InputError:
     return InputError(f"{where}: {what} is larger than the limit of {MAX_ROW_BYTES >> 20} MiB")
 
 
+class CutShort(InputError):
+    """The file ends in the middle of its last line, as it does when its writer was killed or the disk was full."""
+
+    def __init__(self, message: str, where: str = "") -> None:
+        super().__init__(message)
+        self.where = where
+
+
 @contextmanager
 def open_bytes(path: Source) -> Iterator[IO[bytes]]:
     """A seekable file: a pipe is copied first, as finding the encoding takes a pass of its own."""
@@ -60,9 +68,9 @@ def open_bytes(path: Source) -> Iterator[IO[bytes]]:
         yield file
 
 
-def as_text(file: IO[bytes], name: str) -> IO[str]:
-    """The file's text, with every kind of line end read as a line feed."""
-    return io.TextIOWrapper(file, _encoding(file, name))
+def as_text(file: IO[bytes], name: str, *, may_be_torn: bool = False) -> IO[str]:
+    """The file's text, with every kind of line end read as a line feed. A torn last character is read as U+FFFD."""
+    return io.TextIOWrapper(file, _encoding(file, name, may_be_torn), errors="replace")
 
 
 def whole(text: IO[str], name: str, what: str = "the file") -> str:
@@ -93,7 +101,7 @@ def _chunks(file: IO[bytes], name: str) -> Iterator[bytes]:
         yield chunk
 
 
-def _encoding(file: IO[bytes], name: str) -> str:
+def _encoding(file: IO[bytes], name: str, may_be_torn: bool) -> str:
     head = file.read(4096)
     for start, complaint in _NOT_TEXT.items():
         if head.startswith(start):
@@ -107,14 +115,14 @@ def _encoding(file: IO[bytes], name: str) -> str:
     bad_line = _first_bad_line(file, name, encoding)
     if bad_line and encoding == "utf-8" and _looks_western(file, name) and not _first_bad_line(file, name, "cp1252"):
         encoding = "cp1252"
-    elif bad_line:
+    elif bad_line and _first_bad_line(file, name, encoding, to_the_end=not may_be_torn):
         family = "-".join(encoding.upper().split("-")[:2])
         raise InputError(f"{name}, line {bad_line}: this is not valid {family} text; save the file as UTF-8")
     file.seek(0)
     return encoding
 
 
-def _first_bad_line(file: IO[bytes], name: str, encoding: str) -> int | None:
+def _first_bad_line(file: IO[bytes], name: str, encoding: str, *, to_the_end: bool = True) -> int | None:
     file.seek(0)
     decoder, line = codecs.getincrementaldecoder(encoding)("strict"), 1
     try:
@@ -123,7 +131,7 @@ def _first_bad_line(file: IO[bytes], name: str, encoding: str) -> int | None:
             line += text.count("\n")
             if nul:
                 raise InputError(f"{name}, line {line}: there is a NUL byte, so this is not text; save it as UTF-8")
-        decoder.decode(b"", final=True)
+        decoder.decode(b"", final=to_the_end)
     except UnicodeDecodeError as error:
         return line + error.object[: error.start].count(b"\n")
     return None

@@ -3,13 +3,15 @@
 import csv
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
 from thermo_engine.errors import InputError, doubt
 from thermo_engine.tables import decoding
-from thermo_engine.tables.row import Commas, Row, column_key
+from thermo_engine.tables.columns import column_key
+from thermo_engine.tables.row import Commas, Row
 
 HEADER_SEARCH_LINES = 50
 
@@ -86,14 +88,16 @@ def _records(text: IO[str], name: str, header: Header) -> Iterator[tuple[int, li
     """Each record under the header with the line on which it starts, but for empty ones and repeats of the header."""
     csv.field_size_limit(max(csv.field_size_limit(), decoding.MAX_ROW_BYTES))
     text.seek(0)
-    line, size = header.line + 1, 0
+    line, size, last = header.line + 1, 0, "\n"
 
     def lines() -> Iterator[str]:
         """A record may run over any number of lines, as it does after a quote that never closes."""
-        nonlocal size
+        nonlocal size, last
         for each in islice(text, header.line, None):
             if (size := size + len(each)) > decoding.MAX_ROW_BYTES:
                 raise decoding.too_large(f"{name}, line {line}", "the row, which may have an open quote,")
+            if (last := each).endswith("\ufffd"):
+                raise csv.Error("the file ends in the middle of a character")
             yield each
 
     reader = csv.reader(lines(), delimiter=header.separator, skipinitialspace=header.padded, strict=True)
@@ -107,10 +111,14 @@ def _records(text: IO[str], name: str, header: Header) -> Iterator[tuple[int, li
             line, size = header.line + reader.line_num + 1, 0
     except csv.Error as error:
         cause = "there is text after a closing quote" if "expected after" in str(error) else error
-        raise InputError(
+        message = (
             f"{name}, line {line}: {cause}; a cell that opens with a double quote must end with one, "
             'and a quote inside it is written ""'
-        ) from None
+        )
+        # A quote that opens on an earlier line may have swallowed whole rows, so that is never taken for a torn line.
+        if not last.endswith("\n") and cause is error and header.line + reader.line_num <= line:
+            raise decoding.CutShort(message, f"{name}, line {line}") from None
+        raise InputError(message) from None
 
 
 def _commas(text: IO[str], name: str, header: Header) -> Commas:
@@ -118,11 +126,14 @@ def _commas(text: IO[str], name: str, header: Header) -> Commas:
     if header.separator in (",", _NO_SEPARATOR):
         return "plain"
     point = comma = False
-    for _, cells in _records(text, name, header):
-        for column, cell in zip(header.names, cells, strict=False):
-            match = re.fullmatch(r"-?(\d+)([.,])(\d+)", cell.strip())
-            if match and (match[1] == "0" or column_key(column) == "tau" or (match[2] == "." and len(match[3]) != 3)):
-                point, comma = point or match[2] == ".", comma or match[2] == ","
+    with suppress(decoding.CutShort):  # It is raised again once the rows before it have been read.
+        for _, cells in _records(text, name, header):
+            for column, cell in zip(header.names, cells, strict=False):
+                match = re.fullmatch(r"-?(\d+)([.,])(\d+)", cell.strip())
+                if not match:
+                    continue
+                if match[1] == "0" or column_key(column) == "tau" or (match[2] == "." and len(match[3]) != 3):
+                    point, comma = point or match[2] == ".", comma or match[2] == ","
     if comma:
         return "unclear" if point else "decimal"
     return "unclear" if header.separator == ";" and not point else "plain"

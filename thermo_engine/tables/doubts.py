@@ -1,12 +1,10 @@
 """Warns of cells that can be read, but were probably changed on their way into the file."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 from thermo_engine.errors import doubt
 from thermo_engine.tables.row import Row
-
-PROMPT_TEXTS = ("prompt", "problem", "question")
 
 # What JSON makes of a LaTeX command whose one backslash starts a valid escape.
 _SWALLOWED = {"\b": "oxed|egin|eta|inom|ar\\{", "\f": "rac|orall", "\t": "imes|heta|ext\\{|frac", "\r": "ight"}
@@ -18,10 +16,10 @@ _CHANGED_ANSWERS = {
 }
 
 
-def doubting(rows: Iterable[Row], columns: Sequence[str]) -> Iterator[Row]:
+def doubting(rows: Iterable[Row], *, of_prompts: bool) -> Iterator[Row]:
     """The same rows. Each kind of doubt is raised once, so that a large file does not fill the screen."""
     checks: list[Callable[[Row], str | None]] = [_swallowed_backslash, _changed_answer]
-    if "question" in columns:
+    if of_prompts:
         checks.append(_two_prompts)
     for row in rows:
         for check in checks[:]:
@@ -32,7 +30,7 @@ def doubting(rows: Iterable[Row], columns: Sequence[str]) -> Iterator[Row]:
 
 
 def _swallowed_backslash(row: Row) -> str | None:
-    for name, text in row.texts(*PROMPT_TEXTS, "text", "gold", "answer"):
+    for name, text in row.texts("prompt", "text", "gold", "answer"):
         for control, rests in _SWALLOWED.items():
             if control in text and (found := re.search(f"{control}({rests})", text)):
                 command = "bftr"["\b\f\t\r".index(control)] + found[1].rstrip("{")
@@ -50,7 +48,7 @@ def _changed_answer(row: Row) -> str | None:
 
 def _two_prompts(row: Row) -> str | None:
     """A prompt is often its question with an instruction, so only a bare number is suspect."""
-    first, *others = [*row.texts(*PROMPT_TEXTS)] or [("", "")]
+    first, *others = [*row.texts("prompt")] or [("", "")]
     if others and first[1].strip().isdecimal():
-        return f"`{first[0]}` is used as the prompt, but is only a number; remove it if `{others[0][0]}` is meant"
+        return f"`{first[0]}` is used as the prompt, but is only a number; try --column prompt={others[0][0]}"
     return None

@@ -4,27 +4,34 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, doubt
 from thermo_engine.extras import needs_extra
 from thermo_engine.tables import decoding
-from thermo_engine.tables.decoding import Source, as_text, name_of, open_bytes
+from thermo_engine.tables.columns import Columns, column_key
+from thermo_engine.tables.decoding import CutShort, Source, as_text, name_of, open_bytes
 from thermo_engine.tables.delimited import delimited_rows, find_header
 from thermo_engine.tables.doubts import doubting
 from thermo_engine.tables.json_rows import json_values
-from thermo_engine.tables.row import Row, column_key, is_blank
+from thermo_engine.tables.row import Row, is_blank
 
 
-def read_rows(path: Source, columns: Sequence[str], *, lines_are: str | None = None) -> Iterator[Row]:
+def read_rows(
+    path: Source, columns: Columns | Sequence[str], *, lines_are: str | None = None, may_be_torn: bool = False
+) -> Iterator[Row]:
     """The rows of a JSON Lines, JSON, CSV, TSV or Parquet file, or of standard input for `-`. There is at least one.
 
-    `columns` are the names that the caller knows, by which a header is told from a title. If plain text is welcome,
-    `lines_are` is the column under which each of its lines, or each bare JSON string, is given.
+    `columns` are the roles, or just the names, that the caller knows. If plain text is welcome, `lines_are` is the
+    column under which each of its lines, or each bare JSON string, is given. With `may_be_torn`, a last line that
+    was cut short is left out with a warning.
     """
+    if not isinstance(columns, Columns):
+        columns = Columns({column: (column,) for column in columns})
     name, empty = name_of(path), True
     with open_bytes(path) as file:
         place = f"{name}, at its start"
         try:
-            for row in doubting(_rows(file, name, Path(path).suffix.lower(), columns, lines_are), columns):
+            rows = _rows(file, name, Path(path).suffix.lower(), columns.known, lines_are, may_be_torn)
+            for row in doubting(_with_roles(rows, columns, name), of_prompts=lines_are is not None):
                 empty, place = False, f"after {row.where}"
                 yield row
         except MemoryError:
@@ -33,14 +40,35 @@ def read_rows(path: Source, columns: Sequence[str], *, lines_are: str | None = N
         raise InputError(f"{name} has no rows")
 
 
-def _rows(file: IO[bytes], name: str, suffix: str, columns: Sequence[str], lines_are: str | None) -> Iterator[Row]:
+def _with_roles(rows: Iterator[Row], columns: Columns, name: str) -> Iterator[Row]:
+    """Refuses a named column that no row has, since its role would otherwise go unread without a word."""
+    unseen, headers = [role for role, column in columns.named.items() if column], []
+    for row in rows:
+        row.columns, headers = columns, row.headers
+        unseen = [role for role in unseen if not row.has(role)]
+        yield row
+    if unseen and headers:
+        raise InputError(
+            f"--column {unseen[0]}={columns.named[unseen[0]]}: {name} has no such column; "
+            f"it has {', '.join(header[:40] for header in headers[:12])}"
+        )
+
+
+def _rows(
+    file: IO[bytes], name: str, suffix: str, columns: Sequence[str], lines_are: str | None, may_be_torn: bool
+) -> Iterator[Row]:
     is_parquet = file.read(4) == b"PAR1" or suffix == ".parquet"
     file.seek(0)
     if is_parquet:
         yield from _parquet_rows(file, name)
-    else:
-        with as_text(file, name) as text:
+        return
+    with as_text(file, name, may_be_torn=may_be_torn) as text:
+        try:
             yield from _text_rows(text, name, suffix, columns, lines_are)
+        except CutShort as error:
+            if not may_be_torn:
+                raise
+            doubt(f"{error.where}: the last line is cut short, as by a full disk; the rows before it are used")
 
 
 def _text_rows(text: IO[str], name: str, suffix: str, columns: Sequence[str], lines_are: str | None) -> Iterator[Row]:
@@ -70,18 +98,15 @@ def _text_rows(text: IO[str], name: str, suffix: str, columns: Sequence[str], li
         text.seek(0)
         raise InputError(
             f"{name}, line 1: expected a header with columns such as {', '.join(columns[:4])}, "
-            f"but found {text.readline(80).strip()!r}"
+            f"but found {text.readline(80).strip()!r}; name other columns with --column ROLE=NAME"
         )
 
 
 def _json_rows(where: str, value: object, columns: Sequence[str], lines_are: str | None) -> Iterator[Row]:
-    if isinstance(value, dict) and not set(map(column_key, value)) & set(map(column_key, columns)):
-        # A wrapper such as {"data": [...]}.
-        lists = [rows for rows in value.values() if isinstance(rows, list) and rows and isinstance(rows[0], dict)]
-        if len(lists) == 1:
-            for number, row in enumerate(lists[0], 1):
-                yield from _json_rows(f"{where}, row {number}", row, columns, lines_are)
-            return
+    if isinstance(value, dict) and (wrapped := _wrapped_rows(value, columns)):
+        for number, row in enumerate(wrapped, 1):
+            yield from _json_rows(f"{where}, row {number}", row, columns, lines_are)
+        return
     if isinstance(value, dict) and (labels := _pandas_labels(value)):
         for label in labels:
             cells = {name: column[label] for name, column in value.items()}
@@ -93,6 +118,17 @@ def _json_rows(where: str, value: object, columns: Sequence[str], lines_are: str
         yield Row(where, [(lines_are, value)])
     elif value is not None:
         raise InputError(f'{where}: a row must be a JSON object, such as {{"{columns[0]}": ...}}')
+
+
+def _wrapped_rows(value: dict[str, Any], columns: Sequence[str]) -> list[Any]:
+    """The rows inside a wrapper such as {"data": [...]}, which has one list of objects and no column of its own."""
+    lists = [key for key, rows in value.items() if isinstance(rows, list) and rows and isinstance(rows[0], dict)]
+    if len(lists) != 1:
+        return []
+    rows: list[Any] = value[lists[0]]
+    # Under a name such as `responses`, objects are rows if they have ids, and otherwise one row's samples or messages.
+    own = value.keys() - lists if "id" in rows[0] and "role" not in rows[0] else value.keys()
+    return [] if set(map(column_key, own)) & set(map(column_key, columns)) else rows
 
 
 def _pandas_labels(value: dict[str, Any]) -> list[str]:

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import IO, Any
 
 from thermo_engine.errors import InputError
-from thermo_engine.tables.decoding import Source, name_of, read_text, whole
+from thermo_engine.tables.decoding import CutShort, Source, name_of, read_text, whole
 
 MAX_DEPTH = 64
 
@@ -31,7 +31,12 @@ def json_values(text: IO[str], name: str) -> Iterator[tuple[str, object]]:
     text.seek(0)
     if first.startswith("{") and first.rstrip(",").endswith("}"):
         for number, line in enumerate(text, 1):
-            yield from _values(line.rstrip("\n"), name, number)
+            try:
+                yield from _values(line.rstrip("\n"), name, number)
+            except InputError as error:
+                if _ends_too_soon(line.rstrip("\n")) and all(map(_SPACE.fullmatch, text)):
+                    raise CutShort(str(error), f"{name}, line {number}") from None
+                raise
     else:
         yield from _values(
             whole(text, name, "a JSON document, unlike JSON Lines, is read whole, and this one"), name, 1
@@ -97,6 +102,18 @@ def _decode(text: str, at: int, name: str, line: int | None) -> tuple[object, in
         if _depth(value) <= MAX_DEPTH:
             return value, end
     raise InputError(f"{place()}: nested deeper than the limit of {MAX_DEPTH} levels")
+
+
+def _ends_too_soon(line: str) -> bool:
+    """Whether the line is the start of a valid object, and not one with a mistake in it."""
+    try:
+        _DECODER.decode(line.lstrip("\ufeff"))
+    except json.JSONDecodeError as error:
+        in_last_value = re.fullmatch(r'[^,:{}\[\]"]*', error.doc[error.pos :]) and "Extra" not in error.msg
+        return error.doc.lstrip().startswith("{") and bool(in_last_value or "Unterminated" in error.msg)
+    except (ValueError, RecursionError):
+        pass
+    return False
 
 
 def _hint(error: json.JSONDecodeError) -> str:

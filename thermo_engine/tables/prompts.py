@@ -1,27 +1,43 @@
 """Reads a file of prompts, checking every row before any is run."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from thermo_engine.errors import doubt
+from thermo_engine.tables.choices import OPTION_COLUMNS, are_listed, lettered, options_of
+from thermo_engine.tables.columns import PROMPT_COLUMNS, ColumnFlags, Columns, column_key
 from thermo_engine.tables.decoding import Source
-from thermo_engine.tables.doubts import PROMPT_TEXTS
 from thermo_engine.tables.formats import read_rows
+from thermo_engine.tables.gold import GOLD_COLUMNS, gold_text
 from thermo_engine.tables.json_rows import parse_cell
-from thermo_engine.tables.row import Row, column_key
+from thermo_engine.tables.row import Row
+from thermo_engine.voting import Task
 
 Prompt = str | list[dict[str, Any]] | list[int]
 
-PROMPT_COLUMNS = (*PROMPT_TEXTS, "messages")
+PROMPT_ROLES = {
+    "prompt": PROMPT_COLUMNS,
+    "id": ("id",),
+    "options": OPTION_COLUMNS,
+    "gold": GOLD_COLUMNS,
+    "level": ("level",),
+}
+
+_STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']""")
 
 
 @dataclass(frozen=True)
 class PromptRow:
-    """`prompt` is text, chat messages or token ids. The other cells of `row` are checked only when they are read."""
+    """`prompt` is text, chat messages or token ids, with any `options` lettered in.
+
+    The other cells of `row` are checked only when they are read.
+    """
 
     id: str
     prompt: Prompt
+    options: list[str]
     row: Row
 
     @property
@@ -30,14 +46,14 @@ class PromptRow:
 
     @property
     def gold(self) -> str | None:
-        value = self.row.value("gold", "answer")
-        if isinstance(value, list) and all(isinstance(item, str | int | float) for item in value):
-            return ", ".join(map(str, value)) or None
-        return self.row.answer("gold", "answer")
+        return gold_text(self.row)
 
 
-def read_prompts(path: Source) -> list[PromptRow]:
-    return prompts_in(read_rows(path, [*PROMPT_COLUMNS, "id", "gold", "answer", "level"], lines_are="prompt"))
+def read_prompts(path: Source, column: ColumnFlags = None) -> list[PromptRow]:
+    columns = Columns(PROMPT_ROLES, column)
+    prompts = prompts_in(read_rows(path, columns, lines_are="prompt"))
+    columns.log(path)
+    return prompts
 
 
 def prompts_in(rows: Iterable[Row]) -> list[PromptRow]:
@@ -46,37 +62,82 @@ def prompts_in(rows: Iterable[Row]) -> list[PromptRow]:
     for row in rows:
         id_ = (row.text("id") or str(len(prompts))).strip()
         if id_ in prompts:
-            raise row.error(f"the id {id_!r} is already taken by {prompts[id_].where}; give each row its own")
+            raise row.error(
+                f"the id {id_!r} is already taken by {prompts[id_].where}; "
+                "give each row its own, or number the rows with --column id="
+            )
         if (prompt := prompt_of(row)) is None:
-            raise row.missing(*PROMPT_COLUMNS)
-        prompts[id_] = PromptRow(id_, prompt, row)
+            raise row.missing("prompt")
+        options = options_of(row)
+        prompts[id_] = PromptRow(id_, _with_options(prompt, options, row), options, row)
+    plain = (each.row for each in prompts.values() if not each.options)
+    if unread := next((row for row in plain if row.structure("options")), None):
+        doubt(
+            f"{unread.where}: `{unread.column('options')}` is not a list of options, and is left out of the prompt; "
+            'write it as ["first", "second"], or ignore it with --column options='
+        )
     return list(prompts.values())
 
 
+def implied_task(prompts: Sequence[PromptRow]) -> Task:
+    """How answers are read if the user does not say."""
+    if not (plain := [prompt for prompt in prompts if not prompt.options]):
+        return "choice"
+    if len(plain) < len(prompts):
+        doubt(f"{plain[0].where}: this row has no options, and others do; answers are read as math unless --task says")
+    return "math"
+
+
 def prompt_of(row: Row) -> Prompt | None:
-    column = next((name for name in PROMPT_COLUMNS if row.value(name) is not None), None)
-    if column is None:
+    if (value := row.value("prompt")) is None:
         return None
-    value = row.value(column)
-    if column == "messages" and isinstance(value, str):
-        value = parse_cell(value, f"{row.where}, `messages`")
-    if column != "messages" and not isinstance(value, list):
-        return _encodable(row, row.text(column) or "")
+    column = row.column("prompt")
+    is_chat = column_key(column) == "messages"
+    if isinstance(value, str) and (is_chat or (row.is_all_text and _STORED_MESSAGES.match(value))):
+        value = row.structure("prompt")
+        if isinstance(value, str) and is_chat:
+            value = parse_cell(value, f"{row.where}, `{column}`")  # It says what is wrong with the JSON.
+    if not is_chat and not isinstance(value, list):
+        return _encodable(row, row.text("prompt") or "")
     if isinstance(value, list) and value:
         if all(type(item) in (int, float) for item in value):
-            return row.token_ids(column)
+            return row.token_ids("prompt")
         if all(isinstance(item, dict) for item in value):
             return [_message(row, number, item) for number, item in enumerate(value, 1)]
     raise row.error(f"`{column}` must be a list of messages, each with a role and content, or of token ids")
 
 
+def with_paragraph(prompt: str | list[Any], paragraph: str) -> str | list[dict[str, Any]]:
+    """Text, or chat messages, with a paragraph added at the end."""
+    if isinstance(prompt, str):
+        return f"{prompt}\n\n{paragraph}"
+    content = prompt[-1]["content"]
+    if isinstance(content, str):
+        content = f"{content}\n\n{paragraph}"
+    else:
+        content = [*content, {"type": "text", "text": f"\n{paragraph}"}]
+    return [*prompt[:-1], prompt[-1] | {"content": content}]
+
+
+def _with_options(prompt: Prompt, options: list[str], row: Row) -> Prompt:
+    if not options:
+        return prompt
+    if isinstance(prompt, str):
+        text = prompt
+    elif isinstance(prompt[0], int):
+        raise row.error("options cannot be added to token ids; if they are there already, add --column options=")
+    else:
+        text = "\n".join(str(message["content"]) for message in prompt if isinstance(message, dict))
+    return prompt if are_listed(options, text) else with_paragraph(prompt, _encodable(row, lettered(options)))
+
+
 def _message(row: Row, number: int, fields: dict[str, Any]) -> dict[str, Any]:
-    message = Row(f"{row.where}, message {number}", fields.items())
+    message = Row(f"{row.where}, message {number}", ((str(key), value) for key, value in fields.items()))
     if (role := message.text("role")) is None:
         raise message.missing("role")
     if not message.has("content"):
         raise message.missing("content")
-    others = {key: value for key, value in fields.items() if column_key(key) not in ("role", "content")}
+    others = {key: value for key, value in fields.items() if column_key(str(key)) not in ("role", "content")}
     content = message.value("content")  # A list is OpenAI's parts, which the chat template checks.
     if not isinstance(content, list):
         content = _encodable(message, message.text("content") or "")

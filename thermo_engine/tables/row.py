@@ -1,41 +1,42 @@
 """One row of any format, and how its cells become text and numbers."""
 
+import ast
 import math
 import re
 import reprlib
 import unicodedata
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
-from functools import lru_cache
 from typing import Literal
 
 from thermo_engine.errors import InputError
+from thermo_engine.tables.columns import Columns, column_key
+from thermo_engine.tables.json_rows import parse_cell
+from thermo_engine.voting.extraction import without_colours
 
 # What a comma between digits means in a file: nothing special, a decimal mark, or either.
 Commas = Literal["plain", "decimal", "unclear"]
 
-_CONFLICT = object()
-
-
-@lru_cache(maxsize=1024)
-def column_key(header: str) -> str:
-    """`N Tokens`, `nTokens` and `n_tokens` are one column, as are `τ` and `tau`."""
-    return re.sub(r"[\W_]", "", header.casefold()).replace("τ", "tau")
+_CONFLICT, _ABSENT = object(), object()
+# NumPy prints the items of an array with no commas between them, and Python would join such strings into one.
+_ARRAY_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
 
 
 class Row:
-    """Cells by column name. Where a method takes several names, it reads the first whose cell is not blank."""
+    """Cells by role or by column name. Where several columns could be meant, it reads the first that is not blank."""
 
     def __init__(self, where: str, cells: Iterable[tuple[str, object]], commas: Commas | None = None) -> None:
         """Only a table of text, such as CSV, gives `commas`."""
         self.where = where
         self.commas = commas or "plain"
-        self._is_all_text = commas is not None
-        self._headers: list[str] = []
+        self.is_all_text = commas is not None
+        self.columns: Columns | None = None  # The roles of the table that it is from.
+        self.headers: list[str] = []
         self._cells: dict[str, object] = {}
         for header, cell in cells:
-            self._headers.append(header)
+            self.headers.append(header)
             if self._cells.setdefault(column_key(header), cell) not in (cell,):
                 self._cells[column_key(header)] = _CONFLICT
 
@@ -44,16 +45,33 @@ class Row:
 
     def missing(self, *names: str) -> InputError:
         """The error for a row with no value in any of these columns."""
-        if blank := [name for name in names if self.has(name)]:
-            return self.error(f"`{blank[0]}` is empty")
-        found = ", ".join(map(_shown, self._headers[:12]))
-        return self.error(f"expected a column named {' or '.join(f'`{name}`' for name in names)}, but found {found}")
+        if self.has(*names):
+            return self.error(f"`{self.column(*names)}` is empty")
+        columns = [column for _, column in self._candidates(names)]
+        if len(columns) > 4:  # Of many usual names, the roles' own and one other are enough to show.
+            columns = sorted({*names, next(column for column in columns if column not in names)})
+        found = ", ".join(map(_shown, self.headers[:12]))
+        way_out = f"; name it with --column {names[0]}=NAME" if self.columns and names[0] in self.columns.roles else ""
+        wanted = " or ".join(f"`{column}`" for column in columns or names)
+        return self.error(f"expected a column named {wanted}, but found {found}{way_out}")
 
     def has(self, *names: str) -> bool:
-        return any(column_key(name) in self._cells for name in names)
+        return any(self._cell(column) is not _ABSENT for _, column in self._candidates(names))
+
+    def is_named(self, role: str) -> bool:
+        """Whether the user said which column plays this role."""
+        return self.columns is not None and role in self.columns.named
+
+    def column(self, *names: str) -> str:
+        """The name of the column that would be read."""
+        return self._find(names)[1]
 
     def value(self, *names: str) -> object:
         return self._first(names)[1]
+
+    def structure(self, name: str) -> object:
+        """Like `value`, but a list or an object that is stored as text, as it must be in CSV, is parsed."""
+        return _parsed(self.value(name))
 
     def text(self, *names: str) -> str | None:
         """Text exactly as written, so that `025` stays `025`. A stored number 18.0 is `18`."""
@@ -71,20 +89,20 @@ class Row:
 
     def texts(self, *names: str) -> Iterator[tuple[str, str]]:
         """Those of these columns that hold text, with it."""
-        return ((name, cell) for name in names if isinstance(cell := self._cells.get(column_key(name)), str) and cell)
+        cells = {column: self._cell(column) for _, column in self._candidates(names)}
+        return ((column, cell) for column, cell in cells.items() if isinstance(cell, str) and cell)
 
     def says_missing(self, name: str) -> bool:
         """Whether the cell is what R, pandas or a database writes in a table of text for no value."""
-        return self._is_all_text and self.verbatim(name).strip() in ("NA", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
+        return self.is_all_text and self.verbatim(name).strip() in ("NA", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
 
     def verbatim(self, name: str) -> str:
         """Like `text`, but a cell of nothing but spaces is kept, and a missing one is empty."""
-        cell = self._cells.get(column_key(name))
-        return cell if isinstance(cell, str) else self.text(name) or ""
+        return self.text(name) or next((text for _, text in self.texts(name)), "")
 
     def answer(self, *names: str) -> str | None:
         """Text that may be a number with a decimal comma, which is then given a point."""
-        name, text = self._first(names)[0], (self.text(*names) or "").strip()
+        name, text = self.column(*names), without_colours(self.text(*names) or "").strip()
         if re.fullmatch(r"#(?:N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)", text):
             raise self.error(f"`{name}` is {text}, a spreadsheet's error; correct the cell, or empty it")
         if re.fullmatch(r"'[-−]?\d[\d.,/]*", text):  # How a spreadsheet is told that 025 or 1/2 is text.
@@ -108,7 +126,7 @@ class Row:
         if (text := self.text(name)) is None:
             return None
         if (number := parse_number(text)) is None:
-            raise self.error(f"`{name}` must be a number, not {_shown(text)}")
+            raise self.error(f"`{self.column(name)}` must be a number, not {_shown(text)}")
         return number
 
     def count(self, name: str) -> int | None:
@@ -125,7 +143,7 @@ class Row:
             and (number := float(digits.replace(",", "."))).is_integer()
         ):
             return int(number)
-        raise self.error(f"`{name}` must be a whole number, 0 or more, not {_shown(text)}")
+        raise self.error(f"`{self.column(name)}` must be a whole number, 0 or more, not {_shown(text)}")
 
     def token_ids(self, name: str) -> list[int] | None:
         """A list, whose whole numbers may be stored as `5.0` or as text."""
@@ -144,13 +162,61 @@ class Row:
         return word in ("true", "yes", "y", "1")
 
     def _first(self, names: tuple[str, ...]) -> tuple[str, object]:
-        for name in names:
-            cell = self._cells.get(column_key(name))
+        role, column, cell = self._find(names)
+        if cell is not None and self.columns:
+            self.columns.note(role, column)
+        return column, cell
+
+    def _find(self, names: tuple[str, ...]) -> tuple[str, str, object]:
+        """A role, its column and the cell. If all are blank, the column is the first that is there."""
+        blank = None
+        for role, column in self._candidates(names):
+            if (cell := self._cell(column)) is _ABSENT:
+                continue
             if cell is _CONFLICT:
-                raise self.error(f"two columns are named `{name}`, and they differ; remove or rename one")
+                raise self.error(f"two columns are named `{column}`, and they differ; remove or rename one")
             if not is_blank(cell):
-                return name, cell
-        return names[0], None
+                return role, column, cell
+            blank = blank or column
+        return names[0], blank or names[0], None
+
+    def _candidates(self, names: tuple[str, ...]) -> list[tuple[str, str]]:
+        return [(name, column) for name in names for column in (self.columns.of(name) if self.columns else (name,))]
+
+    def _cell(self, column: str) -> object:
+        """Dots lead into objects and lists, unless a column has the whole name."""
+        if (cell := self._cells.get(column_key(column), _ABSENT)) is not _ABSENT or "." not in column:
+            return cell
+        first, *path = column.split(".")
+        return _nested(self._cells.get(column_key(first), _ABSENT), path)
+
+
+def _nested(cell: object, path: list[str]) -> object:
+    """A number picks one item of a list, and a name picks that field of every item."""
+    if not path or cell is None:
+        return cell
+    cell, (step, *rest) = _parsed(cell), path
+    if isinstance(cell, dict):
+        alike = (value for key, value in cell.items() if column_key(str(key)) == column_key(step))
+        return _nested(cell[step] if step in cell else next(alike, _ABSENT), rest)
+    if isinstance(cell, list) and re.fullmatch(r"-?[0-9]{1,9}", step):
+        return _nested(cell[int(step)], rest) if -len(cell) <= int(step) < len(cell) else _ABSENT
+    if isinstance(cell, list) and _ABSENT not in (fields := [_nested(item, path) for item in cell]):
+        return fields
+    return _ABSENT
+
+
+def _parsed(cell: object) -> object:
+    """The list or object that text spells in JSON, or as Python and NumPy print it. Any other cell is unchanged."""
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
+        return cell
+    with suppress(InputError):
+        return parse_cell(cell, "")
+    with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python warns of unknown escapes, which LaTeX is full of.
+        value = ast.literal_eval(_ARRAY_ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), cell.strip()))
+        return value if isinstance(value, list | dict) else cell
+    return cell
 
 
 def parse_number(text: str) -> float | None:

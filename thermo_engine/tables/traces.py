@@ -1,175 +1,139 @@
-"""Reads recorded traces, ours or another engine's, down to their answers."""
+"""The one reader of recorded traces, ours or another engine's: a row for each trace, or a row with a list of them."""
 
-import math
 import os
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from thermo_engine.errors import doubt
+from thermo_engine.tables.choices import OPTION_COLUMNS, options_of
+from thermo_engine.tables.columns import PROMPT_COLUMNS, Columns, column_key
 from thermo_engine.tables.decoding import Source
 from thermo_engine.tables.formats import read_rows
+from thermo_engine.tables.gold import GOLD_COLUMNS, REFERENCE_COLUMNS
 from thermo_engine.tables.row import Row
 from thermo_engine.tags import THINK_CLOSE, THINK_OPEN
 from thermo_engine.voting.extraction import TASKS, Task, extract_answer
 
-_COLUMNS = ["id", "tau", "text", "answer", "traces", "problem_id", "n_tokens", "sample", "finish_reason"]
+SAMPLE_COLUMNS = ("generations", "responses", "completions")
+REPLY_COLUMNS = ("response", "generation", "completion", "output")  # A file of prompts may have these too.
+
+# What a row with a list of samples may give once for all of them, or as a list with a value for each.
+_PER_TRACE_ROLES = {
+    "tau": ("tau",),
+    "temperature": ("temperature",),
+    "sample": ("sample",),
+    "n_tokens": ("n_tokens",),
+    "finish_reason": ("finish_reason", "finish_reasons"),
+    "thinking": ("thinking",),
+    "think_closed": ("think_closed",),
+}
+TRACE_ROLES = {
+    "id": ("id", "problem_id", "task_id", "question_id"),
+    "text": (*SAMPLE_COLUMNS, "text", *REPLY_COLUMNS),
+    "answer": ("answer",),
+    "traces": ("traces",),
+    **_PER_TRACE_ROLES,
+    "method": ("method",),
+    "task": ("task",),
+    "prompt": PROMPT_COLUMNS,
+    "options": OPTION_COLUMNS,
+    "gold": tuple(dict.fromkeys(["gold", *REFERENCE_COLUMNS, *GOLD_COLUMNS])),
+}
+
 _CUT_OFF = ("length", "max_tokens")
 _NEVER_FINISHED = ("cancelled", "canceled", "abort")
 
 
 @dataclass(frozen=True)
-class RecordedTrace:
-    tau: float
-    sample: int
-    answer: str | None
-    finished: bool
-    n_tokens: int | None
+class TraceRow:
+    """One recorded trace. `parent` is the row that holds it, if that is not its own."""
+
+    row: Row
+    parent: Row | None = None
+
+    @property
+    def text(self) -> str:
+        return self.row.text("text") or ""
+
+    @property
+    def ending(self) -> str:
+        return (self.row.text("finish_reason") or "").strip().lower()
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self.ending in _CUT_OFF
+
+    @property
+    def is_finished(self) -> bool:
+        return self.ending not in _NEVER_FINISHED
+
+    @property
+    def starts_in_thinking(self) -> bool | None:
+        """Whether the text is thinking until a closing tag. None if the row does not say."""
+        if (closed := self.row.flag("think_closed")) is not None:
+            return not closed
+        outer = self.parent or self.row
+        for source in (self.row, settings_of(outer)):
+            # Some engines keep the thoughts themselves under this name.
+            if (source.text("thinking") or "").strip().lower() in ("true", "false", "1", "0"):
+                return source.flag("thinking")
+        return True if any(text.rstrip().endswith(THINK_OPEN) for _, text in outer.texts("prompt")) else None
+
+    def answer(self, task: Task) -> str | None:
+        """The answer in its text, going by what the row says about thinking and about how the trace ended."""
+        text, thinking, cut_off = self.text, self.starts_in_thinking, self.is_cut_off
+        if self.row.flag("think_closed") and THINK_CLOSE not in text:
+            text = text.replace(THINK_OPEN, "")  # The text was abridged, and lost its closing tag.
+        if self.ending == "error" or not self.is_finished:
+            return None
+        # R1 writes no opening tag, so a trace that was cut off before any closing tag may still have been thinking.
+        return extract_answer(text, task, thinking=cut_off if thinking is None else thinking, truncated=cut_off)
 
 
-@dataclass
-class RecordedProblem:
-    """The traces that vote together. `method` is the sweep's name in a run folder."""
+@dataclass(frozen=True)
+class TraceGroup:
+    """The traces in one row of a file: the row itself, a list of sampled texts, or a result of `generate`."""
 
-    id: str
-    method: str | None
-    task: Task
-    traces: list[RecordedTrace] = field(default_factory=list)
+    row: Row
+    place: int  # Among the file's rows, from 0.
+    layout: Literal["trace", "samples", "result"]
+    traces: list[TraceRow]
 
+    @property
+    def id(self) -> str | None:
+        """A row with a list of samples is a whole problem, so its place will do for an id."""
+        return (self.row.text("id") or "").strip() or (str(self.place) if self.layout == "samples" else None)
 
-def recorded_answer(row: Row, task: Task, parent: Row | None = None) -> str | None:
-    """The answer in a row's `text`, going by what the row says about thinking and about how the trace ended."""
-    text = row.text("text") or ""
-    if row.flag("think_closed") and THINK_CLOSE not in text:
-        text = text.replace(THINK_OPEN, "")  # the text was abridged, and lost its closing tag
-    ending = _ending(row)
-    if ending == "error" or ending in _NEVER_FINISHED:
-        return None
-    thinking = _starts_in_thinking(row, parent)
-    # R1 writes no opening tag. So a trace that was cut off before any closing tag was, for all we know, still thinking.
-    return extract_answer(
-        text, task, thinking=ending in _CUT_OFF if thinking is None else thinking, truncated=ending in _CUT_OFF
-    )
+    @property
+    def task(self) -> Task | None:
+        """The task that the row names, or that its options imply."""
+        named = (settings_of(self.row).text("task") or self.row.text("task") or "").strip().lower()
+        return next((task for task in TASKS if task == named), None) or ("choice" if options_of(self.row) else None)
 
 
-def read_problems(path: Source, task: Task | None = None, *, needs_tau: bool = True) -> list[RecordedProblem]:
-    """From `generate`'s output, a row per trace, or a run folder. With no `task`, it is the file's own, or math."""
-    if os.path.isdir(path):
-        path = Path(path, "traces.jsonl")
-    gatherings: dict[tuple[str, str | None], _Gathering] = {}
-    for row in read_rows(path, _COLUMNS):
-        if (id_ := row.text("id", "problem_id")) is None:
-            raise row.missing("id")
-        key = (id_.strip(), (row.text("method") or "").strip() or None)
-        own_task = _task(row)
-        if key not in gatherings:
-            gatherings[key] = _Gathering(RecordedProblem(*key, task or own_task or "math"), needs_tau)
-        gatherings[key].add(row, own_task)
-    if where := next((each.repeated for each in gatherings.values() if each.repeated), None):
-        doubt(f"{where}: an earlier row has the same id, τ and sample; both vote")
-    return [gathering.finish() for gathering in gatherings.values()]
+def read_traces(path: Source, columns: Columns) -> Iterator[TraceGroup]:
+    """A last line that was cut short is left out, with a warning. A folder stands for its traces.jsonl."""
+    file = Path(path, "traces.jsonl") if os.path.isdir(path) else path
+    return traces_in(read_rows(file, columns, may_be_torn=True))
 
 
-class _Gathering:
-    """Collects one problem's traces, keeping none of their texts."""
-
-    def __init__(self, problem: RecordedProblem, needs_tau: bool) -> None:
-        self._problem, self._needs_tau = problem, needs_tau
-        self.repeated: str | None = None  # Where a trace first has the τ and sample of an earlier one.
-        self._names: set[tuple[object, ...]] = set()
-        self._prompt: object = None
-        self._seen: Counter[float] = Counter()
-        self._prompt_opens_thinking = False
-        self._never_closed: list[int] = []  # the traces that are all thinking, if the prompt opened it
-        self._replies_at_once = False  # whether a trace ran to its end with no thinking
-        self._cut_off: dict[int, str | None] = {}  # the answers that traces have if they were not thinking
-
-    def add(self, row: Row, own_task: Task | None) -> None:
-        same_task = own_task in (None, self._problem.task)
-        if row.value("traces") is None:
-            self._add(row, None, same_task and (self._given_answer(row) or not row.has("text")))
-            return
-        if self._problem.traces and row.value("prompt") != self._prompt:
-            raise row.error(f"the id {self._problem.id!r} was already used for another prompt")
-        self._prompt = row.value("prompt")
-        for trace in nested_traces(row):
-            # `generate` knew whether its prompt opened a thinking block, so its verdict of no answer stands too.
-            has_verdict = trace.value("answer") is not None or (trace.has("answer") and row.value("vote") is not None)
-            self._add(trace, row, same_task and has_verdict)
-
-    def finish(self) -> RecordedProblem:
-        if self._prompt_opens_thinking:
-            for index in self._never_closed:
-                self._problem.traces[index] = replace(self._problem.traces[index], answer=None)
-        elif self._replies_at_once:
-            for index, answer in self._cut_off.items():
-                self._problem.traces[index] = replace(self._problem.traces[index], answer=answer)
-        return self._problem
-
-    def _given_answer(self, row: Row) -> bool:
-        """In free text, a word such as `null` may be the answer."""
-        return row.value("answer") is not None and (self._problem.task == "text" or not row.says_missing("answer"))
-
-    def _add(self, row: Row, parent: Row | None, answer_is_given: bool) -> None:
-        if not row.has("text", "answer"):
-            raise row.missing("text", "answer")
-        if answer_is_given or not row.has("text"):
-            answer = row.answer("answer") if self._given_answer(row) else None
+def traces_in(rows: Iterable[Row]) -> Iterator[TraceGroup]:
+    has_warned = False
+    for place, row in enumerate(rows):
+        if not row.is_named("text") and (nested := row.structure("traces")) is not None:
+            if not isinstance(nested, list) or not all(isinstance(trace, dict) for trace in nested):
+                raise row.error("`traces` must be a list of objects, as `generate --json` writes it")
+            cells = (Row(f"{row.where}, trace {number}", trace.items()) for number, trace in enumerate(nested, 1))
+            yield TraceGroup(row, place, "result", [TraceRow(each, row) for each in cells])
+        elif (samples := _samples(row)) is None:
+            yield TraceGroup(row, place, "trace", [TraceRow(row)])
         else:
-            answer = recorded_answer(row, self._problem.task, parent)
-            text = row.text("text") or ""
-            if THINK_CLOSE in text:
-                self._prompt_opens_thinking |= THINK_OPEN not in text
-            elif _starts_in_thinking(row, parent) is None:
-                self._note_unclosed(text, _ending(row))
-        tau, sample, n_tokens = self._tau(row), row.count("sample"), row.count("n_tokens")
-        if n_tokens is None and isinstance(token_ids := row.value("token_ids"), list):
-            n_tokens = len(token_ids)
-        self._problem.traces.append(
-            RecordedTrace(
-                tau=tau,
-                sample=self._seen[tau] if sample is None else sample,
-                answer=None if answer == "ERR" or _ending(row) == "error" else answer,
-                finished=_ending(row) not in _NEVER_FINISHED,
-                n_tokens=n_tokens,
-            )
-        )
-        self._seen[tau] += 1
-        if sample is not None and parent is None:
-            self._note_name(row, (tau, sample, *(str(row.value(name)) for name in ("variant", "temperature", "seed"))))
-
-    def _note_name(self, row: Row, name: tuple[object, ...]) -> None:
-        if name in self._names:
-            self.repeated = self.repeated or row.where
-        self._names.add(name)
-
-    def _note_unclosed(self, text: str, ending: str) -> None:
-        """Only the problem's other traces can tell whether this one is thinking."""
-        index = len(self._problem.traces)
-        if not ending:
-            self._never_closed.append(index)
-        elif ending in _CUT_OFF:
-            self._cut_off[index] = extract_answer(text, self._problem.task, truncated=True)
-        elif ending == "stop" and THINK_OPEN not in text:
-            self._replies_at_once = True
-
-    def _tau(self, row: Row) -> float:
-        tau = row.number("tau")
-        if tau is None and self._needs_tau:
-            raise (
-                row.missing("tau") if row.has("tau") else row.error("there is no `tau`; add it, or use --vote majority")
-            )
-        if tau is not None and not 0 < tau < math.inf:
-            raise row.error(f"`tau` must be above 0, not {tau:g}")
-        return tau or 1.0
-
-
-def nested_traces(row: Row) -> Iterator[Row]:
-    traces = row.value("traces")
-    if not isinstance(traces, list) or not all(isinstance(trace, dict) for trace in traces):
-        raise row.error("`traces` must be a list of objects, as `generate --json` writes it")
-    return (Row(f"{row.where}, trace {number}", trace.items()) for number, trace in enumerate(traces, 1))
+            if not samples and not has_warned:
+                has_warned = True
+                doubt(f"{row.where}: `{row.column('text')}` is empty, so this problem has no traces")
+            yield TraceGroup(row, place, "samples", [TraceRow(sample, row) for sample in samples])
 
 
 def settings_of(row: Row) -> Row:
@@ -177,22 +141,40 @@ def settings_of(row: Row) -> Row:
     return Row(f"{row.where}, `settings`", settings.items() if isinstance(settings, dict) else ())
 
 
-def _task(row: Row) -> Task | None:
-    named = (settings_of(row).text("task") or row.text("task") or "").strip().lower()
-    return next((task for task in TASKS if task == named), None)
+def _samples(row: Row) -> list[Row] | None:
+    """A row for each sample, or None if there is no list of them. Beside such a list, `answer` is the gold answer."""
+    lists = {"text": _sampled_texts(row), "answer": row.structure("answer") if row.is_named("answer") else None}
+    if not (cells := {role: cell for role, cell in lists.items() if isinstance(cell, list)}):
+        return None
+    first = next(iter(cells))
+    if not (count := len(cells[first])):
+        return []
+    for role in _PER_TRACE_ROLES:
+        if (cell := row.structure(role)) is not None:
+            cells[role] = cell if isinstance(cell, list) else [cell] * count
+    for role, values in cells.items():
+        if len(values) != count:
+            raise row.error(
+                f"`{row.column(role)}` has {len(values)} values for the {count} samples in `{row.column(first)}`; "
+                f"correct it, or ignore it with --column {role}="
+            )
+    samples = []
+    for number, values_of_one in enumerate(zip(*cells.values(), strict=True), 1):
+        own = dict(zip(cells, values_of_one, strict=True))
+        if isinstance(fields := own.get("text"), dict):  # As vLLM's outputs are, or chat messages.
+            if not fields.keys() & {"text", "content"}:
+                raise row.error(f"sample {number} in `{row.column('text')}` must be text, or an object with `text`")
+            own |= fields | {"text": fields.get("text", fields.get("content"))}
+        samples.append(Row(f"{row.where}, sample {number}", own.items()))
+    return samples
 
 
-def _ending(row: Row) -> str:
-    return (row.text("finish_reason") or "").strip().lower()
-
-
-def _starts_in_thinking(row: Row, parent: Row | None) -> bool | None:
-    """Whether the text is thinking until a closing tag. None if the row does not say."""
-    if (closed := row.flag("think_closed")) is not None:
-        return not closed
-    for source in (row, settings_of(parent or row)):
-        # Some engines keep the thoughts themselves under this name.
-        if (source.text("thinking") or "").strip().lower() in ("true", "false", "1", "0"):
-            return source.flag("thinking")
-    prompt = (parent or row).value("prompt")
-    return True if isinstance(prompt, str) and prompt.rstrip().endswith(THINK_OPEN) else None
+def _sampled_texts(row: Row) -> object:
+    if column_key(row.column("text")) not in SAMPLE_COLUMNS:
+        # A model's reply may itself be a list in JSON, so text is parsed only where a list could not be stored.
+        return row.structure("text") if row.is_all_text and row.is_named("text") else row.value("text")
+    if (cell := row.structure("text")) is None:
+        return [] if row.has("text") and not row.has("tau", "sample") else None
+    if isinstance(cell, str) and cell.lstrip().startswith(('["', "['")):
+        raise row.error(f"`{row.column('text')}` is not a whole list; write it as JSON")
+    return cell

@@ -19,6 +19,7 @@ TASKS: tuple[Task, ...] = get_args(Task)
 _PASSAGE = 600  # characters read after "the answer is", and the longest reply that can be a bare answer
 _ATTEMPTS = 8  # how many of the last boxes or markers are tried
 
+_COLOUR = re.compile(r"(?:\x1b\[|\x9b)[0-9;:]{0,64}[mK]|\x1b\(B")
 _BOX_TOKEN = re.compile(r"\\(?:boxed|fbox|framebox)\s{0,8}\{|\\boxed {1,8}(?P<bare>[^\s${}]{1,80})|\\.|[{}]", re.S)
 _BOX_JOINER = re.compile(
     r"(?:[\s$]|\\[()\[\], ]|\\q?quad)*+(,? ?(?:\\text\{ ?)?(?:and|or)(?: ?\})?|,)"
@@ -82,7 +83,7 @@ def extract_answer(text: str, task: Task, *, thinking: bool = False, truncated: 
     `truncated` says that the text was cut off: then only an explicit answer outside thinking counts.
     """
     check_task(task)
-    thoughts, closed, reply = text.rpartition(THINK_CLOSE)
+    thoughts, closed, reply = without_colours(text).rpartition(THINK_CLOSE)
     if thinking and not closed:
         return None
     reply, reopened, _ = reply.partition(THINK_OPEN)
@@ -95,6 +96,16 @@ def extract_answer(text: str, task: Task, *, thinking: bool = False, truncated: 
     if answer or truncated:
         return answer
     return _implied(reply.strip(), task) or _boxed(thoughts, task)
+
+
+def without_colours(text: str) -> str:
+    """Text that was captured from a terminal, without the codes that coloured it."""
+    return _COLOUR.sub("", text)
+
+
+def boxed_answer(text: str) -> str | None:
+    """The content of the last box, or of the last few if they are parts of one answer."""
+    return _boxed(text, "math")
 
 
 def choice_letter(passage: str) -> str | None:
