@@ -4,12 +4,15 @@ import time
 
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.scripted import script_replies
 from thermo_engine import InputError, Report, evaluate
 from thermo_engine.evaluation import sandbox as limits
+from thermo_engine.evaluation.code_blocks import extract_code
 from thermo_engine.evaluation.problems import CodeTest
-from thermo_engine.evaluation.programs import extract_code, passes_all
+from thermo_engine.evaluation.programs import passes_all
 from thermo_engine.evaluation.sandbox import Sandbox
 
 STUB = 'import math\n\ndef double(x):\n    """Twice x."""\n'
@@ -42,11 +45,31 @@ def test_the_program_is_found_however_the_reply_is_laid_out():
         f"Cut off:\n```python\n{RIGHT}": True,
         f"from __future__ import annotations\n{RIGHT}\nif __name__ == '__main__':\n    input()": True,
         f"<think>```python\n{RIGHT}```": False,
+        "> ```python\n> def double(x):\n>     return 2 * x\n> ```": True,
+        "```python def double(x): return 2 * x``` does it.": True,
+        f"```python\n{RIGHT}``` That is all.\nUse:\n```\n4\n```": True,
+        f"{RIGHT}```\nUse:\n```python\ndouble(2)\n```": True,
+        "    return 2 * x```\nDone.": True,
+        "```bash\npip install numpy\n```\n```python\nreturn 2 * x\n```": True,
+        "Use this:\nimport operator\nTWO = 2\ndef double(x):\n    return operator.mul(x, TWO)\nSo x = 2 gives 4.": True,
+        '```python\ndef double(x):\n    """So:\n    ```\n    double(1)\n    ```\n    """\n    return 2 * x\n```': True,
+        "```python\nTWO = 2\nassert False\n```\n```python\ndef double(x):\n    return TWO * x\n```": True,
+        "```python\ndef double(x):\n    return add(x)\n```\nwith\n```python\ndef add(x):\n    return x + x\n```": True,
+        f"```python\r\n{RIGHT}```\r\nDone.": True,
         WRONG: False,
         "I cannot.": False,
         "": False,
     }
     assert verdicts(Sandbox(), replies) == list(replies.values())
+
+
+@given(
+    st.lists(st.sampled_from(["```", "~~~", "python", "\n", "    ", "> ", '"""', "It is.", "\0", RIGHT]), max_size=12)
+)
+def test_the_last_fenced_function_is_found_after_any_text(pieces):
+    text = "".join(pieces)
+    assert (code := extract_code(text, "double")) is None or code.strip()
+    assert "return 0" in extract_code(f"{text}\n``````\n``````python\n{WRONG}``````", "double")
 
 
 def test_misbehaving_code_is_wrong_and_the_next_still_runs(sandbox):

@@ -116,7 +116,25 @@ def test_cut_off_trace_counts_only_an_explicit_answer(text, answer):
 
 
 @pytest.mark.parametrize(
-    "unit", ["{", r"\boxed{", r"\boxed{1}", "$", r"\(", "answer is ", "1,", "9", " ", "\n", "A ", "*"]
+    "unit",
+    [
+        "{",
+        r"\boxed{",
+        r"\boxed{1}",
+        "$",
+        r"\(",
+        "answer is ",
+        "1,",
+        "9",
+        " ",
+        "\n",
+        "A ",
+        "*",
+        "答1",
+        '{"answer":[',
+        "\nQ:",
+        "A,",
+    ],
 )
 def test_hostile_text_takes_linear_time(unit):
     text = unit * (200_000 // len(unit))

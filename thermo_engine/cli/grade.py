@@ -10,10 +10,11 @@ from rich.text import Text
 from thermo_engine.cli.flags import AllowCodeFlag, ColumnFlag, JsonFlag
 from thermo_engine.cli.terminal import print_json, print_table, stderr, stdout, warn
 from thermo_engine.errors import InputError
+from thermo_engine.evaluation.code_blocks import extract_code
 from thermo_engine.evaluation.folder import RunFolder
 from thermo_engine.evaluation.grades import GradedRun, grade_run
 from thermo_engine.evaluation.problems import CodeTest, GradedTask
-from thermo_engine.evaluation.programs import extract_code, passes_all
+from thermo_engine.evaluation.programs import passes_all
 from thermo_engine.evaluation.sandbox import Sandbox
 from thermo_engine.tables import TRACE_ROLES, Columns, TraceGroup, read_traces, refuse_column_flags
 from thermo_engine.tables.choices import options_of

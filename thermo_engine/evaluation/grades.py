@@ -9,10 +9,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from thermo_engine.errors import InputError
+from thermo_engine.evaluation.code_blocks import extract_code
 from thermo_engine.evaluation.folder import GRADES, RunFolder, StoredTrace
 from thermo_engine.evaluation.manifest import Manifest, Slot
 from thermo_engine.evaluation.problems import Problem
-from thermo_engine.evaluation.programs import extract_code, passes_all
+from thermo_engine.evaluation.programs import passes_all
 from thermo_engine.evaluation.sandbox import Sandbox
 from thermo_engine.voting import Equivalence, is_correct
 

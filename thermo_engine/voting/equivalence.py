@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Self
 
 from thermo_engine.confined import Confined
-from thermo_engine.voting.extraction import Task, check_task, choice_letter
+from thermo_engine.voting.extraction import Task, check_task
 from thermo_engine.voting.forms import MAX_LENGTH, Form, read_form
+from thermo_engine.voting.letters import choice_letter
 
 TIME_LIMIT = 5.0
 MEMORY_LIMIT = 2 << 30
@@ -40,7 +41,7 @@ class Equivalence:
         """A hashable value that is equal for answers that mean the same."""
         if self.task == "math":
             return self._maths_key(answer) if len(answer) <= MAX_LENGTH else _maths_key(self._worker, answer)
-        if self.task == "choice" and (letter := choice_letter(answer)):
+        if self.task == "choice" and (letter := choice_letter(unicodedata.normalize("NFKC", answer))):
             return Form("words", letter)
         words = " ".join(unicodedata.normalize("NFKC", answer).casefold().split())
         return Form("words", words.lstrip("\"'“‘*` ").rstrip("\"'”’*`.!。 ") or words)

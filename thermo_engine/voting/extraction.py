@@ -7,10 +7,13 @@ time is linear in the text's length.
 import re
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from typing import Literal, get_args
 
 from thermo_engine.errors import InputError
 from thermo_engine.tags import THINK_CLOSE, THINK_OPEN
+from thermo_engine.voting.json_answer import json_answer
+from thermo_engine.voting.letters import choice_letter, implied_letter
 
 Task = Literal["math", "choice", "text"]
 TASKS: tuple[Task, ...] = get_args(Task)
@@ -20,23 +23,31 @@ _PASSAGE = 600  # characters read after "the answer is", and the longest reply t
 _ATTEMPTS = 8  # how many of the last boxes or markers are tried
 
 _COLOUR = re.compile(r"(?:\x1b\[|\x9b)[0-9;:]{0,64}[mK]|\x1b\(B")
+_END_TAG = re.compile(r"<eo[a-z]>|</s>|<[|｜][^<>\s]{1,30}[|｜]>")
+# Full-width forms as ASCII. The comma stays, because in Chinese it ends a clause and never groups digits.
+_NARROW = {code: code - ord("！") + ord("!") for code in range(ord("！"), ord("～") + 1) if chr(code) != "，"}
+_HAN = "一-鿿"
+_SCRIPT_CHANGE = re.compile(rf"(?<=[{_HAN}])(?=[^\s{_HAN}，。、:】*])|(?<=[^\s{_HAN}，。、【*])(?=[{_HAN}])")
+_NEW_QUESTION = re.compile(
+    r"\n[#* \[【]{0,6}(?:Q|Question|Problem|Exercise|Human|User|问题?|题目) ?\d{0,3}\*{0,2}[:\]】]", re.I
+)
 _BOX_TOKEN = re.compile(r"\\(?:boxed|fbox|framebox)\s{0,8}\{|\\boxed {1,8}(?P<bare>[^\s${}]{1,80})|\\.|[{}]", re.S)
 _BOX_JOINER = re.compile(
-    r"(?:[\s$]|\\[()\[\], ]|\\q?quad)*+(,? ?(?:\\text\{ ?)?(?:and|or)(?: ?\})?|,)"
+    r"(?:[\s$]|\\[()\[\], ]|\\q?quad)*+(,? ?(?:\\text\{ ?)?(?:and|or|和|或)(?: ?\})?|[,，、])"
     r"(?:[\s$]|\\[()\[\], ]|\\q?quad)*+(?:[a-z] ?= ?)?"
 )
 _MARKER = re.compile(
     r"\banswer(?: to (?:the|this|your) (?:question|problem))?[*_ ]{0,4}"
     r"(?:(?:is|would be|should be|must be|will be)\b[*_ ]{0,4}:?|[:=：]|(?<=\*\*)(?=\n))"
-    r"|^[#* ]{0,8}final answer[* ]{0,4}$"
-    r"|答案\s?[是为:：]{1,2}"
+    r"|^[^\w\n]{0,10}(?:final answer|answer|(?:最终|正确)?答案)[* ]{0,4}$"
+    r"|(?:答案|最终结果)[* ]{0,4}(?:(?:应该?|就|即)?[是为]|[:：】\]])[* :：]{0,4}|(?<![^\s。])答 ?[:：]|故填"
     r"|(?P<terse>^ {0,4}(?-i:A):|####)",
     re.I | re.M,
 )
 _CHOICE_MARKER = re.compile(
-    r"\b(?:correct|best|right) (?:option|choice)[* ]{0,4}(?:is\b:?|:)"
+    r"\b(?:correct|best|right|closest) (?:option|choice|match)[* ]{0,4}(?:is\b:?|:)"
     r"|\bI(?: would|'d|'ll| will)? (?:choose|pick|select|go with)\b"
-    r"|\banswer[\"'] ?:|\banswer [-–—] |(?:答案|故|应)选"
+    r"|\banswer [-–—] |(?:答案|故|应该?|所以|因此|本题|我)，?选择?(?!项)|(?:正确|最佳)的?选[项择](?:应该?)?[是为:]"
     r"|\banswer(?: choice)? is(?: (?:most|likely|probably|clearly|definitely|therefore|thus|indeed)\b){0,2}"
     r"|\b(?:therefore|thus|hence|so),? (?=\**\(?(?-i:[A-J])\)?\** is (?:the )?(?:correct|right|best)\b)"
     r"|(?=\b(?:option|choice) \(?(?-i:[A-J])\)?\*{0,2} is (?:the )?(?:correct|right|best)\b)",
@@ -46,29 +57,28 @@ _SPAN = r"\$\$(?P<a>[^$]+)\$\$|\\\[(?P<b>.+?)\\\]|\\\((?P<c>.+?)\\\)|(?<!\\)\$(?
 _NUMBER = (
     r"(?:(?<![\w)])[-−](?:\\?\$)?)?"
     r"(?:\\[dt]?frac\{\d+\}\{\d+\}|\d+ \d+/\d+|(?<![A-Za-z_\d])(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:e[-+]?\d+)?"
-    r"(?:[/:^]\d+)?|(?<![\w.])\.\d+)(?:\\?%| (?:thousand|million|billion|trillion)\b)?"
+    r"(?:[/:^]\d+)?|(?<![\w.])\.\d+)(?:\\?%| (?:thousand|million|billion|trillion)\b| ?[万亿])?"
 )
 _VALUE = re.compile(f"{_SPAN}|{_NUMBER}", re.S)
+_BETWEEN_WORDS = re.compile(rf"{_SPAN}|(?P<run>[^{_HAN}，。；【】$\n]+)", re.S)
 _BOLD_MARK = re.compile(r"(?<=[\s=])\*\*(?=\S)|(?<=\S)\*\*(?=\s)")  # but not the powers 2**3 and 2 ** 3
 # The words before a value say whether it is the result, or only a circumstance such as "after 3 weeks".
-_BEFORE_BOLD = re.compile(r"(?<=\w) \*\*\\?\$?\Z")
-_BEFORE_RESULT = re.compile(r"\b(?:is|are|was|be|equals) \\?\$?\Z")
+_BEFORE_BOLD = re.compile(r"(?<=[\w=]) ?\*\*\\?\$?\Z")
+_BEFORE_RESULT = re.compile(r"(?:\b(?:is|are|was|be|equals)|[是为得共]|得到|等于):? {1,2}\\?\$?\Z")
 _BEFORE_CIRCUMSTANCE = re.compile(r"\b(?:after|in|for|on|over|with|at|from|the|all|each) \\?\$?\Z", re.I)
+_CHECK = re.compile(r"(?i:\b(?:check|verif|confirm|indeed|proof))|[✓✔✅]|检验|验证|验算")
+_CHECK_PARAGRAPH = re.compile(
+    r"\n\W{0,8}(?:(?:let(?:'s| us| me)|to|quick|sanity|double)[ -])?(?:check|verif|检验|验[证算])", re.I
+)
+_CONCLUSION = re.compile(r"(?:\b(?:So|Therefore|Thus|Hence)\b|所以|因此)[^\n.。]{0,200}\Z")
+_GOES_ON = re.compile(r"\b(?:so|then|now|next|therefore|thus|hence|final(?:ly)?|total|step)\b|所以|因此", re.I)
+_CORRECTS = re.compile(r"\b(?:wait|actually|mistake|wrong|instead|should be)\b|不对|错", re.I)
 _NOT_PROSE = re.compile(
     r"\\(?:text\w*|mathrm|mbox|operatorname|begin|end) ?\{[^{}]*\}|\\[A-Za-z]+"
     r"|\b(?:and|or|sqrt|sin|cos|tan|cot|log|ln|exp|mod|pi|inf)\b"
     r"|(?:^|(?<=[,;] ))[A-Za-z]+ ?[:=](?=.*[,;])|(?<=[,;] )[A-Za-z]+ ?[:=]"
 )
 _PROSE = re.compile(r"[^\W\d_]{4}|(?<![\w^+*/={(-])(?:[^\W\d_]{3}|is|so|it|we|of|to|in|be|I) |[一-鿿]", re.I)
-_LETTER = re.compile(
-    r"(?:[\s*_$:{\"'`]|\\[(\[]|\\[a-z]+\{|(?i:option|choice|letter)\b)*+"
-    r"(?:[(\[]\**(?P<a>[A-Ja-j])\**[)\]]|(?P<b>[a-j])(?=[\s.)*}$]*\Z)"
-    # "A molecule" and "I think" open sentences, and "B or C" picks nothing.
-    r"|(?P<c>[A-J])(?![\w'’-])(?! (?:or|and) [A-J]\b)(?!(?<=[AI]) (?!because|since|as\b|is\b|which)[a-z]))"
-)
-_SET_OFF_LETTER = re.compile(
-    r"(?<!\w)\(([A-J])\)|\*\*([A-J])(?:\*\*|[.):])|\b(?:is|[Oo]ption|[Cc]hoice) ([A-J])[.)]?\s*\Z"
-)
 
 
 def check_task(task: str) -> None:
@@ -92,7 +102,16 @@ def extract_answer(text: str, task: Task, *, thinking: bool = False, truncated: 
         reply, ended, _ = reply.rpartition("<answer>")[2].partition("</answer>")
         truncated = truncated and not ended
 
-    answer = _boxed(reply, task) or _announced(reply, task, truncated)
+    reply = _END_TAG.sub("\n", reply if task == "text" else reply.translate(_NARROW))
+    if (own := _before_new_question(reply, task)) is not None:
+        reply, truncated = own, False
+    if field := json_answer(reply):
+        # Only an explicit answer after the object can correct it.
+        answer = _explicit(reply[field.end :], task, truncated) or _in_field(field.value, task)
+        if answer or task != "choice" or not field.value:
+            return answer
+
+    answer = _explicit(reply, task, truncated)
     if answer or truncated:
         return answer
     return _implied(reply.strip(), task) or _boxed(thoughts, task)
@@ -108,10 +127,59 @@ def boxed_answer(text: str) -> str | None:
     return _boxed(text, "math")
 
 
-def choice_letter(passage: str) -> str | None:
-    """The option that `passage` opens with: C for `(c)`, `\\text{C}` or `**C.** Neon`."""
-    match = _LETTER.match(passage[:_PASSAGE])
-    return (match["a"] or match["b"] or match["c"]).upper() if match else None
+def _explicit(reply: str, task: Task, truncated: bool) -> str | None:
+    return _boxed(reply, task) or _announced(reply, task, truncated)
+
+
+def _before_new_question(reply: str, task: Task) -> str | None:
+    """The part that answers the prompt, if the reply then runs on into a question of its own."""
+    for question in islice(_NEW_QUESTION.finditer(reply), _ATTEMPTS):
+        before, after = reply[: question.start() + 1], reply[question.end() :]
+        if "final answer" in after.lower() and "final answer" not in before.lower() and "\\boxed" not in before:
+            continue  # The reply asks itself smaller questions on its way to the answer.
+        if _explicit(before, task, False) or (task == "math" and re.search(r"= ?\$?-?\d", before[-_PASSAGE:])):
+            return before
+    return None
+
+
+def _in_field(value: str, task: Task) -> str | None:
+    if not value or task == "text":
+        return value or None
+    if task == "choice":
+        return _explicit(value, task, False) or implied_letter(_spaced(value))
+    return _explicit(value, task, False) or _stated(value[:_PASSAGE])
+
+
+def _spaced(text: str) -> str:
+    """Chinese has no spaces, so they are added where it meets letters or numbers, and words end as in English."""
+    return _SCRIPT_CHANGE.sub(" ", text)
+
+
+def _with_formulas_marked(passage: str) -> str:
+    """In Chinese, whatever stands between the words is one formula. This puts each in dollar signs."""
+    if not re.search(f"[{_HAN}]", passage):
+        return passage
+    passage = re.sub(r"[，,(] ?(?:此时|当且仅当|其中)[^。\n]*", "", _spaced(passage))  # A condition is not the result.
+    passage = re.sub(r"负 (?=\d)", " -", passage)
+    for word, joiner in (("或者?", " or "), ("[和与、]", ", ")):
+        passage = re.sub(rf"\$ ?{word} ?\$|(?<=[\d)}}π]) ?{word} ?(?=[-−\dA-Za-z(\\√])", joiner, passage)
+
+    def marked(match: re.Match[str]) -> str:
+        run = (match["run"] or "").strip(" :,.;")
+        formula = run.strip("*")
+        is_whole = formula.count("(") + formula.count("[") == formula.count(")") + formula.count("]")
+        is_aside = formula.startswith("(") and formula.endswith(")") and "=" in formula
+        if (
+            not re.search(r"\d|π", formula)
+            or _VALUE.fullmatch(formula)
+            or is_aside
+            or not is_whole
+            or not _bare(formula)
+        ):
+            return match[0]
+        return f" {run.replace(formula, f'${formula}$')} "
+
+    return _BETWEEN_WORDS.sub(marked, passage)
 
 
 def _boxes(text: str) -> Iterator[tuple[int, int, slice]]:
@@ -136,12 +204,12 @@ def _boxes(text: str) -> Iterator[tuple[int, int, slice]]:
 def _boxed(text: str, task: Task) -> str | None:
     # An empty box is the prompt's instruction, repeated.
     boxes = [box for box in deque(_boxes(text), _ATTEMPTS) if text[box[2]].strip(" \n.")]
+    if task == "choice":  # A formula in a box says nothing about the letter.
+        boxes = [box for box in boxes if choice_letter(_spaced(text[box[2]][:_PASSAGE]))]
     if not boxes:
         return None
     start, _, content = boxes.pop()
     answer = text[content].strip()
-    if task == "choice":
-        return choice_letter(answer)
     # Boxes with only a comma, "and" or "or" between them are parts of one answer. Anything else is a correction.
     parts = {answer}
     for earlier_start, end, content in reversed(boxes):
@@ -151,8 +219,11 @@ def _boxed(text: str, task: Task) -> str | None:
         part, start = text[content].strip(), earlier_start
         if part not in parts:
             parts.add(part)
-            answer = part + (r" \text{ or } " if "or" in joiner[1] else ", ") + answer
-    return answer
+            answer = part + (r" \text{ or } " if re.search("or|或", joiner[1]) else ", ") + answer
+    if task != "choice":
+        return answer
+    letters = {letter for part in parts for letter in choice_letter(_spaced(part[:_PASSAGE])) or ""}
+    return None if len(letters) > 1 and r" \text{ or } " in answer else "".join(sorted(letters))
 
 
 def _announced(reply: str, task: Task, truncated: bool) -> str | None:
@@ -174,7 +245,7 @@ def _announced(reply: str, task: Task, truncated: bool) -> str | None:
             line = passage.partition("\n")[0].strip()
             answer = _bare(line) if task == "math" else None
         elif task == "choice":
-            answer = choice_letter(sentence)
+            answer = choice_letter(_spaced(sentence))
         else:
             answer = sentence if task == "text" else _stated(sentence)
         if answer:
@@ -186,17 +257,22 @@ def _stated(sentence: str) -> str | None:
     """The value that a sentence opens with or states, or the result of the sum that it opens with."""
     if bare := _bare(sentence):
         return bare
-    clause = re.split(r",? (?:because|since|which|as|when|so|but)\b| \((?=[a-z]{2})", sentence, maxsplit=1)[0]
+    sentence = _with_formulas_marked(sentence).strip()
+    clause = re.split(
+        r",? (?:because|since|which|as|when|so|but)\b| \((?=[a-z]{2})|，(?=因|理由|原因|即)", sentence, maxsplit=1
+    )[0]
     if bare := _bare(clause):
         return bare
     start = 0 if "$" in clause or "\\" in clause else clause.rfind("=") + 1
     if values := list(_VALUE.finditer(clause, start)):
         if re.search(r"\w", clause[start : values[0].start()]):
+            if re.search(f"[{_HAN}]", clause):  # A Chinese sentence states its circumstances first.
+                return _content((_after(_BEFORE_BOLD, values) or _after(_BEFORE_RESULT, values) or values)[-1])
             circumstances = _after(_BEFORE_CIRCUMSTANCE, values)
             plain = [value for value in values if value not in circumstances]
             values = _after(_BEFORE_BOLD, values)[-1:] or _after(_BEFORE_RESULT, values) or plain or values
         return _content(values[0])
-    return clause if re.fullmatch(r"(?!not? \w+ing|not )[^\W\d]+(?: [^\W\d]+)?", clause) else None
+    return clause if re.fullmatch(r"(?!not? \w+ing|not |.*无法|.*[一-鿿]{8})[^\W\d]+(?: [^\W\d]+)?", clause) else None
 
 
 def _after(words: re.Pattern[str], values: list[re.Match[str]]) -> list[re.Match[str]]:
@@ -207,23 +283,36 @@ def _implied(reply: str, task: Task) -> str | None:
     """The best guess for a finished reply that never announces its answer."""
     if task == "text":
         return reply or None
-    ending = reply[-_PASSAGE:]
     if task == "choice":
-        last_line = ending.rpartition("\n")[2]
-        listed = len(re.findall(r"^\W{0,4}[A-J][.):]", ending, re.M)) > 1
-        if not listed and (letter := choice_letter(reply) or choice_letter(last_line)):
-            return letter
-        letters = {"".join(groups) for groups in _SET_OFF_LETTER.findall(last_line)}
-        return letters.pop() if len(letters) == 1 and not (listed and choice_letter(last_line)) else None
+        return implied_letter(_spaced(reply))
     if len(reply) <= _PASSAGE and ("\n" not in reply or reply.startswith(("$$", "\\"))):
         if bare := _bare(reply):
             return bare
         if re.fullmatch(r"[^\W\d]+\.?", reply):
             return reply.rstrip(".")
+    ending = _with_formulas_marked(reply[-_PASSAGE:])
     # A lone variable, as in "so 5 is the value of $x$", is not a result.
     values = [value for value in _VALUE.finditer(ending) if not re.fullmatch(r"[A-Za-z]?", _content(value))]
-    bold = [value for value in _after(_BEFORE_BOLD, values) if not re.search(r"\n|\. |=", ending[value.end() :])]
-    return _content(bold[0] if len(bold) == 1 else values[-1]) if values else None
+    check = _CHECK_PARAGRAPH.search(ending)
+    if check and not _CORRECTS.search(ending, check.end()) and not _GOES_ON.search(ending, check.end()):
+        values = [value for value in values if value.end() <= check.start()] or values
+    return _content(_bold_result(ending, values) or values[-1]) if values else None
+
+
+def _bold_result(ending: str, values: list[re.Match[str]]) -> re.Match[str] | None:
+    """The last bold value, if it is the only one in its sentence and what follows is a check or a remark."""
+    if not (bold := _after(_BEFORE_BOLD, values)):
+        return None
+    if len(bold) > 1 and not re.search(r"\n|\. |。", ending[bold[-2].end() : bold[-1].start()]):
+        return None
+    rest = ending[bold[-1].end() :]
+    same_sentence, *later = re.split(r"(?=\n)|\. |。", rest, maxsplit=1)
+    if "=" in same_sentence or _CORRECTS.search(rest):
+        return None
+    following = "".join(later)
+    concludes = _CONCLUSION.search(ending, 0, bold[-1].start()) or re.match(r"\s*\(", following)
+    is_remark = concludes and not _GOES_ON.search(following) and not re.search(r"\$\$|\\\[|\\boxed", following)
+    return bold[-1] if is_remark or _CHECK.search(following) or not _VALUE.search(following) else None
 
 
 def _bare(passage: str) -> str | None:

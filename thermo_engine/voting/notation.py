@@ -11,6 +11,7 @@ _SYMBOLS = str.maketrans(
         "∞": r"\infty ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "∈": r"\in ", "∪": r"\cup ", "∅": r"\emptyset ",
         "ℝ": r"\mathbb{R}", "°": r"^\circ ", "√": "sqrt", "½": r"\frac12", "⅓": r"\frac13", "⅔": r"\frac23",
         "¼": r"\frac14", "¾": r"\frac34", "，": ",", "（": "(", "）": ")", "€": "", "£": "", "¥": "", "~": " ",
+        "、": ",", "。": "", "℃": r"^\circ C",
     }
 )  # fmt: skip
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
@@ -26,6 +27,8 @@ _REWRITES = [
         (r"\*\*", "^"),
         (r"\\[dtc](frac|binom)", r"\\\1"),
         (r"\\(?:boxed|fbox|mathbf|boldsymbol|bm|mathit)\s*" + _GROUP, r" \1 "),
+        (r"(?<=[^一-鿿])或者?(?=[^一-鿿])", " or "),
+        (r"(?<=[^一-鿿])[和且](?=[^一-鿿])", " and "),
         (r"\\(?:mathrm|text)\s*\{([ie])\}", r" \1"),
         (r"\\(?:text(?:bf|it|rm|normal)?|mathrm|mbox)\s*" + _GROUP, rf" {WORDS}\1 "),
         (rf"{WORDS}\s*(?=[-\d(,]|(?:and|or)\b)", ""),
@@ -41,7 +44,8 @@ _REWRITES = [
         (r"\\langle", "("),
         (r"\\rangle", ")"),
         (r"\\varnothing|\\\{\s*\\\}", r"\\emptyset"),
-        (r"(?<![\\a-z])sqrt\s*(?:\(([^()]*)\)|(\d+|[a-z]))", r"\\sqrt{\1\2}"),
+        (r"\\?(?<![a-z])sqrt\s*\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
+        (r"(?<![\\a-z])sqrt\s*(\d+|[a-z]|\{[^{}]*\})", r"\\sqrt{\1}"),
         (r"(?<![\\A-Za-z])(pi|sqrt|sin|cos|tan|ln|log|exp)(?![A-Za-z])", r"\\\1 "),
         (r"(?<![\\A-Za-z])(?:inf|infinity)\b", r"\\infty "),
         (r"\\(sin|cos|tan|cot|sec|csc|ln|pi)(?=[a-gi-z]\b)", r"\\\1 "),
@@ -55,6 +59,10 @@ _REWRITES = [
 
 _DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
 _SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_CHINESE_SCALES = {"万": 10**4, "百万": 10**6, "千万": 10**7, "亿": 10**8, "万亿": 10**12}
+_CHINESE_UNIT = re.compile(
+    rf"(?<=[\d}})i])\s*{WORDS}?\s*(?P<scale>万亿|[百千]?万|亿)?(?P<words>[一-鿿/]*)(?<=[一-鿿])$"
+)
 _UNIT = re.compile(
     rf"(?<=[\d}})!°%a-z])\s*(?:{WORDS}|(?<=[\d}}°] )(?=[A-Za-z]{{3}}|(?:[ckm]m|[km]g|m[lL]|ft|in|lb|oz|hr|sq)\b))"
     rf"(?P<words>(?:[A-Za-z ./'{WORDS}-]|\^\{{[23]\}})+)$"
@@ -79,12 +87,19 @@ def tidy(answer: str) -> str:
 
 def without_unit(value: str) -> str:
     """`5` for `5 \\text{ cm}^2`, `5 apples` or `5°`. A word such as `million` becomes a factor."""
+    if (unit := _CHINESE_UNIT.search(value)) and not re.search("以[上下内]|多|左右|不|分之", unit["words"]):
+        value, scale = value[: unit.start()].strip(), _CHINESE_SCALES.get(unit["scale"])
+        value = _scaled(value, scale) if scale else value
     if (unit := _UNIT.search(value)) and not _QUALIFIER.search(unit["words"]):
         value = value[: unit.start()].strip()
         if scale := _SCALES.get(unit["words"].replace(WORDS, "").strip().partition(" ")[0].lower()):
-            number = plain_number(value)
-            value = f"({value}) \\cdot {scale}" if number is None else str(number * scale)
+            value = _scaled(value, scale)
     return re.sub(r"^([\d.]+|[^+°a-z]+|-?\\frac\{\d+\}\{\d+\}) ?° ?[CF]?$", r"\1", value).strip()
+
+
+def _scaled(value: str, scale: int) -> str:
+    number = plain_number(value)
+    return f"({value}) \\cdot {scale}" if number is None else str(number * scale)
 
 
 def without_thousands_commas(value: str) -> str:
