@@ -123,6 +123,7 @@ def test_any_text_has_a_form_that_ignores_delimiters(text):
         assert read_form(answer, str) == read_form(f"${answer}$", str)
 
 
+@pytest.mark.filterwarnings("ignore:1 of the distinct answers")
 def test_pathological_answer_costs_one_time_limit_from_any_thread():
     before = workers()
     with Equivalence("math", time_limit=1.0) as equivalence, ThreadPoolExecutor(4) as threads:

@@ -19,11 +19,12 @@ from thermo_engine.evaluation.sandbox import Sandbox
 from thermo_engine.tables import TRACE_ROLES, Columns, TraceGroup, read_traces, refuse_column_flags
 from thermo_engine.tables.choices import options_of
 from thermo_engine.tables.gold import Gold, resolve_golds
-from thermo_engine.voting import Equivalence, Task, is_correct
+from thermo_engine.voting import Equivalence, Task, verdict
 
 # Grading reads every answer from its text, so here `answer` can only name the gold one.
 _ROLES = {role: usual for role, usual in TRACE_ROLES.items() if role != "answer"}
 _CODE_ROLES = {**_ROLES, "test": ("test",), "entry_point": ("entry_point",)}
+_SHOWN = {True: ("yes", "green"), False: ("no", "red"), None: ("not graded", "yellow")}
 
 
 class _Graded(NamedTuple):
@@ -32,7 +33,7 @@ class _Graded(NamedTuple):
     label: dict[str, str | int]  # Its id if it has one, and its place if it is from a list.
     answer: str | None
     gold: str  # For code, the function's name.
-    correct: bool
+    correct: bool | None  # None if it could not be graded.
 
 
 def grade(
@@ -64,19 +65,28 @@ def grade(
     for each in results:
         graded.append(each)
         if as_json:
-            print_json({**each.label, "answer": each.answer, "correct": each.correct})
+            print_json({**each.label, "answer": each.answer, **_verdict_fields(each.correct)})
     if not as_json:
         _print_graded(graded, is_code=task == "code")
+    _warn_of_ungraded(sum(each.correct is None for each in graded), len(graded))
+
+
+def _verdict_fields(correct: bool | None) -> dict[str, bool]:
+    return {"correct": False, "ungraded": True} if correct is None else {"correct": correct}
+
+
+def _warn_of_ungraded(count: int, total: int) -> None:
+    if count:
+        warn(f"{count:,} of {total:,} traces could not be graded, as the grader failed, and count as wrong")
 
 
 def _print_graded(graded: list[_Graded], *, is_code: bool) -> None:
     table: list[list[str | Text]] = []
     for number, each in enumerate(graded):
         name = " #".join(map(str, each.label.values())) or str(number)
-        verdict = Text("yes", "green") if each.correct else Text("no", "red")
-        table.append([name, *([] if is_code else [each.answer or "(none)"]), each.gold, verdict])
+        table.append([name, *([] if is_code else [each.answer or "(none)"]), each.gold, Text(*_SHOWN[each.correct])])
     print_table(stdout, ["id", *(["function"] if is_code else ["answer", "gold"]), "correct"], table)
-    correct, unanswered = sum(each.correct for each in graded), sum(each.answer is None for each in graded)
+    correct, unanswered = sum(bool(each.correct) for each in graded), sum(each.answer is None for each in graded)
     stdout.print(f"{_share(correct, len(graded))}; {unanswered:,} with no answer.")
 
 
@@ -97,9 +107,11 @@ def _regrade(folder: RunFolder, task: GradedTask | None, allow_code_execution: b
     marks = grade_folder(folder, allow_code_execution, afresh=True).marks
     if as_json:
         for mark in marks:
-            print_json({"id": mark.id, **mark.slot._asdict(), "answer": mark.answer, "correct": mark.correct})
+            fields = _verdict_fields(None if mark.ungraded else mark.correct)
+            print_json({"id": mark.id, **mark.slot._asdict(), "answer": mark.answer, **fields})
     else:
         stdout.print(f"{_share(sum(mark.correct for mark in marks), len(marks))}.")
+    _warn_of_ungraded(sum(mark.ungraded for mark in marks), len(marks))
 
 
 def _share(correct: int, total: int) -> str:
@@ -119,7 +131,7 @@ def _mark_answers(file: str, columns: Columns, asked: Task | None) -> Iterator[_
         equivalences = {task: stack.enter_context(Equivalence(task)) for task in {task for task, _, _ in rows}}
         for (task, labels, answers), gold in zip(rows, resolved, strict=True):
             for label, answer in zip(labels, answers, strict=True):
-                yield _Graded(label, answer, gold.rpartition("####")[2], is_correct(answer, gold, equivalences[task]))
+                yield _Graded(label, answer, gold.rpartition("####")[2], verdict(answer, gold, equivalences[task]))
 
 
 def _labels(group: TraceGroup) -> list[dict[str, str | int]]:

@@ -19,17 +19,18 @@ def serve(program: str, parent: int, seconds: float, memory: int) -> None:
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     with suppress(ValueError, OSError):  # A lower limit is already in force, or the system has none.
         resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     print("[]", file=replies, flush=True)
     while os.getppid() == parent:
         if not select.select([sys.stdin], [], [], 1.0)[0]:
             continue
         if not (line := sys.stdin.readline()):
             return
-        # Should the parent die, the alarm ends this process even inside one endless multiplication.
-        signal.setitimer(signal.ITIMER_REAL, seconds + 1)
+        # This timer counts CPU time, so a busy machine cannot set it off. Its signal ends the process even inside one
+        # endless multiplication, and whether or not the parent still lives.
+        signal.setitimer(signal.ITIMER_PROF, seconds)
         reply = json.dumps(module.answer(json.loads(line)))
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         print(reply, file=replies, flush=True)
 
 

@@ -15,7 +15,7 @@ from thermo_engine.evaluation.manifest import Manifest, Slot
 from thermo_engine.evaluation.problems import Problem
 from thermo_engine.evaluation.programs import passes_all
 from thermo_engine.evaluation.sandbox import Sandbox
-from thermo_engine.voting import Equivalence, is_correct
+from thermo_engine.voting import Equivalence, verdict
 
 _CODE_BATCH = 256
 
@@ -34,6 +34,7 @@ class Mark(NamedTuple):
     n_tokens: int
     offset: int  # Of its line in traces.jsonl.
     isolation: str | None = None  # What its code ran under.
+    ungraded: bool = False  # Its grader was killed or gave up, so it counts as wrong but may be right.
 
     @property
     def slot(self) -> Slot:
@@ -46,7 +47,7 @@ class GradedRun:
     manifest: Manifest
     problems: dict[str, Problem]
     marks: list[Mark] = field(default_factory=list)
-    ungraded: int = 0  # Programs that there was no leave to run.
+    not_run: int = 0  # Programs that there was no leave to run.
 
     def by_problem(self) -> dict[str, dict[Slot, Mark]]:
         """In the order of the problems. Where a slot was stored twice, as by joining files, the first counts."""
@@ -70,7 +71,7 @@ def grade_run(
     run.marks, end = ([], 0) if afresh else _stored_marks(run)
     stored, traces = len(run.marks), _checked(run, end)
     if manifest.task == "code" and sandbox is None:
-        run.ungraded = sum(1 for _ in traces)
+        run.not_run = sum(1 for _ in traces)
         return run
     try:
         for mark in _mark_code(run, traces, sandbox) if sandbox and manifest.task == "code" else _mark(run, traces):
@@ -84,7 +85,7 @@ def grade_run(
 
 
 def _line(mark: Mark) -> bytes:
-    row = {name: value for name, value in mark._asdict().items() if value is not None or name != "isolation"}
+    row = {name: value for name, value in mark._asdict().items() if value or name not in Mark._field_defaults}
     return json.dumps(row, separators=(",", ":")).encode() + b"\n"
 
 
@@ -113,10 +114,10 @@ def _checked(run: GradedRun, start: int) -> Iterator[StoredTrace]:
 def _mark(run: GradedRun, traces: Iterator[StoredTrace]) -> Iterator[Mark]:
     task = run.manifest.task
     assert task != "code"
-    known: dict[str, dict[str, tuple[bool, int | None]]] = defaultdict(dict)  # By problem and answer.
+    known: dict[str, dict[str, tuple[bool | None, int | None]]] = defaultdict(dict)  # By problem and answer.
     for mark in run.marks:
         if mark.answer is not None:
-            known[mark.id][mark.answer] = mark.correct, mark.pool
+            known[mark.id][mark.answer] = None if mark.ungraded else mark.correct, mark.pool
     pools: dict[str, dict[Hashable, int | None]] = {}
     with Equivalence(task) as equivalence:
         for trace in traces:
@@ -130,7 +131,7 @@ def _mark(run: GradedRun, traces: Iterator[StoredTrace]) -> Iterator[Mark]:
                 if id not in pools:
                     pools[id] = {equivalence.key(seen): pool for seen, (_, pool) in known[id].items()}
                 pool = pools[id].setdefault(equivalence.key(answer), len(known[id]))
-                known[id][answer] = is_correct(answer, gold, equivalence), pool
+                known[id][answer] = verdict(answer, gold, equivalence), pool
             yield _new_mark(trace, answer, *known[id][answer])
 
 
@@ -147,6 +148,9 @@ def _mark_code(run: GradedRun, traces: Iterator[StoredTrace], sandbox: Sandbox) 
                 yield _new_mark(trace, None, passed, None)._replace(isolation=sandbox.isolation)
 
 
-def _new_mark(trace: StoredTrace, answer: str | None, correct: bool, pool: int | None) -> Mark:
+def _new_mark(trace: StoredTrace, answer: str | None, correct: bool | None, pool: int | None) -> Mark:
     row = trace.row
-    return Mark(row["id"], *trace.slot, answer, correct, pool, row["finish_reason"], row["n_tokens"], trace.start)
+    ending, n_tokens = row["finish_reason"], row["n_tokens"]
+    return Mark(
+        row["id"], *trace.slot, answer, bool(correct), pool, ending, n_tokens, trace.start, None, correct is None
+    )

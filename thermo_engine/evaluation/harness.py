@@ -25,12 +25,14 @@ def main() -> None:
     output = os.open(".output", os.O_WRONLY | os.O_CREAT)  # A file, so that the limit on size holds for printing too.
     os.dup2(output, 1)
     os.dup2(output, 2)
+    # At a hard limit on CPU time the kernel sends SIGKILL, as an outsider would, so the soft limit comes first.
     for name, limit in order["limits"].items():
         try:
-            resource.setrlimit(getattr(resource, name), (limit, limit))
+            resource.setrlimit(getattr(resource, name), (limit, limit + (name == "RLIMIT_CPU")))
         except ValueError:
             continue  # It is lower already, or this system has no such limit.
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.alarm(order["seconds"])  # Holds even if the grader is killed.
     sys.addaudithook(_forbid)
 

@@ -12,8 +12,8 @@ from thermo_engine.evaluation.sandbox import Sandbox
 _MOST_PROCESSES = 8
 
 
-def passes_all(sandbox: Sandbox, attempts: Sequence[tuple[str | None, CodeTest]]) -> Generator[bool, None, None]:
-    """A verdict for each, in order. A program that is repeated runs once."""
+def passes_all(sandbox: Sandbox, attempts: Sequence[tuple[str | None, CodeTest]]) -> Generator[bool | None, None, None]:
+    """A verdict for each, in order, or None for one that could not be graded. A program that is repeated runs once."""
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_PROCESSES))
     try:
         runs = {

@@ -3,7 +3,7 @@
 from thermo_engine.voting.election import EarlyStop, Election
 from thermo_engine.voting.equivalence import Equivalence
 from thermo_engine.voting.extraction import Task, extract_answer
-from thermo_engine.voting.grading import is_correct, pass_at_k
+from thermo_engine.voting.grading import is_correct, pass_at_k, verdict
 from thermo_engine.voting.rule import Pool, Vote, VoteRule
 
 __all__ = [
@@ -17,4 +17,5 @@ __all__ = [
     "extract_answer",
     "is_correct",
     "pass_at_k",
+    "verdict",
 ]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from thermo_engine.confined import Confined
+from thermo_engine.errors import doubt
 from thermo_engine.voting.extraction import Task, check_task
 from thermo_engine.voting.forms import MAX_LENGTH, Form, read_form
 from thermo_engine.voting.letters import choice_letter
@@ -25,14 +26,15 @@ class Equivalence:
     """Compares the answers of one task. Usable from any thread, and after a fork.
 
     Formulas go to a subprocess, which starts when first needed. An answer that takes it more than `time_limit` seconds
-    is compared as text.
+    of CPU time, or during which it is killed twice, is compared as text and kept in `unevaluated`.
     """
 
     def __init__(self, task: Task = "math", *, time_limit: float = TIME_LIMIT) -> None:
         check_task(task)
         self.task = task
         self._worker = Confined(Path(__file__).with_name("fingerprint.py"), seconds=time_limit, memory=MEMORY_LIMIT)
-        self._maths_key = lru_cache(CACHE_SIZE)(partial(_maths_key, self._worker))
+        self.unevaluated: set[str] = set()
+        self._maths_key = lru_cache(CACHE_SIZE)(partial(_maths_key, self._worker, self.unevaluated))
 
     def same(self, a: str, b: str) -> bool:
         return a == b or self.key(a) == self.key(b)
@@ -40,7 +42,7 @@ class Equivalence:
     def key(self, answer: str) -> Form:
         """A hashable value that is equal for answers that mean the same."""
         if self.task == "math":
-            return self._maths_key(answer) if len(answer) <= MAX_LENGTH else _maths_key(self._worker, answer)
+            return (self._maths_key if len(answer) <= MAX_LENGTH else self._maths_key.__wrapped__)(answer)
         if self.task == "choice" and (letter := choice_letter(unicodedata.normalize("NFKC", answer))):
             return Form("words", letter)
         words = " ".join(unicodedata.normalize("NFKC", answer).casefold().split())
@@ -49,6 +51,13 @@ class Equivalence:
     def close(self) -> None:
         """End the subprocess. A later comparison would start another."""
         self._worker.close()
+        if self.unevaluated:
+            doubt(
+                f"{len(self.unevaluated):,} of the distinct answers could not be evaluated, and were compared as text: "
+                "their subprocess passed its limit of CPU time, or was killed twice"
+            )
+            self.unevaluated.clear()
+            self._maths_key.cache_clear()
 
     def __enter__(self) -> Self:
         return self
@@ -57,14 +66,16 @@ class Equivalence:
         self.close()
 
 
-def _maths_key(worker: Confined, answer: str) -> Form:
+def _maths_key(worker: Confined, unevaluated: set[str], answer: str) -> Form:
     # A first reading only collects the formulas, so that all of an answer's share one request and one time limit.
     formulas: list[str] = []
     form = read_form(answer, formulas.append)
     if not formulas:
         return form
+    if (replies := worker.ask(formulas)) is None:
+        unevaluated.add(answer)
     values = {
         formula: Fraction(reply[1:]) if reply and reply.startswith("=") else reply
-        for formula, reply in zip(formulas, worker.ask(formulas) or [None] * len(formulas), strict=True)
+        for formula, reply in zip(formulas, replies or [None] * len(formulas), strict=True)
     }
     return read_form(answer, values.__getitem__)

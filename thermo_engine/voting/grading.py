@@ -38,6 +38,17 @@ def is_correct(answer: str | None, gold: str, equivalence: Equivalence) -> bool:
     return renamed is not None and _fits(equivalence.key(renamed), expected)
 
 
+def verdict(answer: str | None, gold: str, equivalence: Equivalence) -> bool | None:
+    """Like `is_correct`, but None where a formula could not be evaluated, so that the answer may yet be right."""
+    if is_correct(answer, gold, equivalence):
+        return True
+    if answer is None or not equivalence.unevaluated:
+        return False
+    gold, named = _gold_answer(gold, equivalence.task), _NAMED_VALUE.fullmatch(answer)
+    compared = {answer, gold, named and named[1], _with_golds_letters(answer, gold)}
+    return None if compared & equivalence.unevaluated else False
+
+
 def pass_at_k(n: int, c: int, k: int) -> float:
     """The chance that k of n traces, c of them correct, include a correct one: 1 − C(n−c, k) / C(n, k)."""
     if not 0 <= c <= n:

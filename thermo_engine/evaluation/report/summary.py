@@ -51,9 +51,14 @@ def _finding(differences: list[Record]) -> str | None:
 
 def _notes(outcomes: Outcomes, tables: dict[str, list[Record]]) -> list[str]:
     run, notes = outcomes.run, []
-    if run.ungraded:
+    if run.not_run:
         command = f"thermo-engine grade {outcomes.name} --allow-code-execution"
-        notes.append(f"{run.ungraded:,} programs are not graded; run `{command}`.")
+        notes.append(f"{run.not_run:,} programs are not graded; run `{command}`.")
+    if ungraded := sum(mark.ungraded for mark in run.marks):
+        notes.append(
+            f"{ungraded:,} traces could not be graded, and count as wrong; "
+            f"`thermo-engine grade {outcomes.name}` tries again."
+        )
     if not outcomes.sweeps:
         return [*notes, "No problem has all its traces graded yet."]
     if left_out := len(run.marks) - len(outcomes.ids) * outcomes.budget * len(outcomes.sweeps):
