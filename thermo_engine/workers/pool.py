@@ -1,4 +1,4 @@
-"""Several workers behind the part of `EngineClient` that commands use. Ray places, feeds, restarts and retries them."""
+"""Several workers behind the part of `Host` that commands use. Ray places, feeds, restarts and retries them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -40,11 +40,11 @@ class WorkerPool:
         for worker in self._actors:
             ray.kill(worker)
 
-    def run(self, jobs: list[Job]) -> "PoolStream":
+    def run(self, jobs: list[Job], *, ordered: bool = True) -> "PoolStream":
         # A worker holds enough prompts to fill its batch, and one more for when they thin out.
         traces = max(sum(len(variant.samples) for variant in job.variants) for job in jobs)
         each = min(-(-self.capacity.max_traces // traces) + 1, _MOST_PROMPTS)
-        return PoolStream(self._actors * each, jobs, self._least)
+        return PoolStream(self._actors * each, jobs, self._least, ordered)
 
 
 class PoolStream:
@@ -53,9 +53,9 @@ class PoolStream:
     Only this process sees results, each once, so a prompt that Ray retries is neither lost nor doubled.
     """
 
-    def __init__(self, seats: list[Any], jobs: list[Job], promised: Profile) -> None:
+    def __init__(self, seats: list[Any], jobs: list[Job], promised: Profile, ordered: bool = True) -> None:
         self._seats, self._jobs, self._promised = seats, jobs, promised
-        self._cancelled = False
+        self._ordered, self._cancelled = ordered, False
 
     def cancel(self) -> None:
         """The iteration goes on to the results that have arrived. Safe in a signal handler."""
@@ -83,7 +83,7 @@ class PoolStream:
             self._check(result, unreported[result.id])
             yield from _pieces(result)
             arrived[result.id] = result
-            while (first := next(iter(unreported), None)) in arrived:
+            while (first := next(iter(unreported if self._ordered else arrived), None)) in arrived:
                 del unreported[first]
                 yield arrived.pop(first)
         yield from (arrived[id] for id in unreported if id in arrived)
