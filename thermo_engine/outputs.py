@@ -11,12 +11,12 @@ from thermo_engine.errors import InputError
 _ENOUGH_TO_TELL = 1 << 16  # Bytes from the start of a file.
 
 
-def check_output(file: Path, flag: str, *, overwrite: bool) -> None:
+def check_output(file: Path, flag: str, *, overwrite: bool, other_way: str = "") -> None:
     """For before the work starts."""
     if os.path.isdir(file):
         raise InputError(f"{flag} {file} is a folder; name a file")
     if has_content(file) and not overwrite:
-        raise InputError(f"{flag} {file} exists; name another file, or add --overwrite")
+        raise InputError(f"{flag} {file} exists; name another file, or add --overwrite{other_way}")
     if not os.path.isdir(file.parent):
         raise InputError(f"{flag} {file} is in a folder that does not exist; create {file.parent}")
     if not os.access(file if os.path.exists(file) else file.parent, os.W_OK):

@@ -36,6 +36,12 @@ def run(tiny, problems, tmp_path):
     return run
 
 
+def test_a_resumed_run_takes_its_back_end_from_the_manifest(run):
+    run(backend="reference", limit=1, n=1, methods="ats")
+    folder = run(limit=2, n=1, methods="ats")
+    assert (json.loads((folder / "manifest.json").read_text())["backend"], len(rows(folder))) == ("reference", 6)
+
+
 def test_the_default_sweeps_are_the_papers_with_equal_budgets(run):
     folder = run(tau=None, n=1, limit=1, max_tokens=2, methods="rs,dts,ats,layerwise,headwise")
     table = pandas.read_json(folder / "traces.jsonl", lines=True, precise_float=True)

@@ -14,7 +14,7 @@ from rich.text import Text
 from typer.core import TyperGroup
 
 from thermo_engine.cli import analyze, bench, check, eval, generate, grade, report, serve, vote
-from thermo_engine.cli.terminal import NoteHandler, safe, stderr, warn
+from thermo_engine.cli.terminal import NoteHandler, discard, safe, stderr, warn
 from thermo_engine.errors import InputError, ThermoError
 
 
@@ -77,6 +77,9 @@ def _options(
 
 def main() -> None:
     """Exit status: 0 done, 2 bad input, 1 failure, 130 interrupted."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # It was closed before the command started.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -97,7 +100,7 @@ def main() -> None:
         sys.exit(130)
     except OSError as error:
         # Python flushes once more as it exits, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard(sys.stdout)
         sys.exit(1) if isinstance(error, BrokenPipeError) else _fail(str(error), 1)
 
 

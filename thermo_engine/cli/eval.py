@@ -7,6 +7,7 @@ import typer
 
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import PROMPT, SWEEP, flag
+from thermo_engine.cli.interrupts import sigterm_interrupts
 from thermo_engine.cli.terminal import print_json, stdout, warn
 from thermo_engine.evaluation.experiment import Experiment
 from thermo_engine.evaluation.problems import GradedTask
@@ -76,6 +77,7 @@ def evaluate(
     thinking_budget: flags.ThinkingBudgetFlag = None,
 ) -> None:
     """Compare sampling methods on a benchmark or your own problems, in a run that can be resumed."""
+    context.with_resource(sigterm_interrupts())
     from thermo_engine.cli.eval_progress import EvalProgress
     from thermo_engine.cli.grade import grade_folder
     from thermo_engine.cli.report import print_report

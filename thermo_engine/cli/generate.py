@@ -1,5 +1,6 @@
 """`thermo-engine generate`: its flags, and the checks that come before a model is loaded."""
 
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +10,7 @@ import typer
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import PROMPT, SAMPLING, flag
+from thermo_engine.cli.interrupts import sigterm_interrupts
 from thermo_engine.errors import InputError
 from thermo_engine.outputs import check_output
 from thermo_engine.tables import PromptRow, implied_task, read_prompts, read_text, refuse_column_flags
@@ -26,6 +28,7 @@ def generate(
     column: flags.ColumnFlag = None,
     output: Annotated[Path | None, flag(None, "Also write the results here, as JSON Lines.", metavar="FILE")] = None,
     overwrite: Annotated[bool, flag(None, "Replace --output if it exists.", "--overwrite")] = False,
+    resume: Annotated[bool, flag(None, "Keep the results in --output, and make the rest.", "--resume")] = False,
     as_json: flags.JsonFlag = False,
     model: flags.ModelFlag = flags.DEFAULT_MODEL,
     workers: flags.WorkersFlag = None,
@@ -62,9 +65,11 @@ def generate(
     early_stop: flags.EarlyStopFlag = "off",
 ) -> None:
     """Answer a prompt under many attention temperatures in one batch, and vote."""
+    context.with_resource(sigterm_interrupts())
     # Whatever can be refused is refused before the slow imports, and before the weights are fetched.
     from thermo_engine.api.job import make_jobs
     from thermo_engine.api.options import Options
+    from thermo_engine.cli.result_file import ResultFile, is_stream, stored_settings
     from thermo_engine.cli.sweeping import run_jobs
     from thermo_engine.workers import open_engines
 
@@ -74,12 +79,22 @@ def generate(
         options = replace(options, task=implied_task(rows))
     if workers is not None and input is None:
         raise InputError("--workers shares out the prompts of --input FILE; one prompt runs on one engine")
+    if resume and (output is None or overwrite or is_stream(output)):
+        raise InputError("--resume completes a file; give it as --output FILE, and leave out --overwrite")
     if output:
-        check_output(output, "--output", overwrite=overwrite)
+        check_output(output, "--output", overwrite=overwrite or resume, other_way=", or --resume to complete it")
+    if output and resume and (stored := stored_settings(output)):
+        # What the command leaves open is settled as it was before.
+        options = replace(options, seed=stored.get("seed") if seed is None else seed)
+        left_open: dict[str, Any] = {
+            n: stored.get(n, "auto") for n in ("backend", "dtype") if getattr(setup, n) == "auto"
+        }
+        setup = replace(setup, **left_open)
     checkpoint = setup.open_checkpoint(model)
     jobs = make_jobs(checkpoint, prompts, options, {row.id: row.where for row in rows})
+    file = context.with_resource(closing(ResultFile(output, list(prompts), overwrite=overwrite))) if output else None
     with open_engines(checkpoint, setup, workers, ray_address) as engine:
-        run_jobs(engine, jobs, output=output, overwrite=overwrite, as_json=as_json, titled=input is not None)
+        run_jobs(engine, jobs, output=file, resume=resume, as_json=as_json, titled=input is not None)
 
 
 def _prompts(prompt: str | None, file: Path | None, column: list[str] | None) -> tuple[dict[str, Any], list[PromptRow]]:

@@ -65,11 +65,12 @@ class LiveProgress:
             row.ended, row.answer = row.ended + 1, piece.trace.answer or row.answer
 
     @contextlib.contextmanager
-    def paused(self, result: Result) -> Iterator[None]:
-        """Clears the screen while a result is printed, and then moves on to the next prompt."""
+    def paused(self, result: Result | None = None) -> Iterator[None]:
+        """Clears the screen while something is printed. After a `result`, it moves on to the next prompt."""
         self.__exit__()
-        self._rows.pop(result.id, None)
-        self._done, self._last = self._done + 1, result
+        if result:
+            self._rows.pop(result.id, None)
+            self._done, self._last = self._done + 1, result
         yield
         self.__enter__()
 

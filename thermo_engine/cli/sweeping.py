@@ -1,24 +1,22 @@
-"""Runs `generate`'s jobs: results go out as they come, and Ctrl-C ends the traces but keeps what there is."""
+"""Runs `generate`'s jobs: results go to the file as they end, and an interrupt keeps what there is."""
 
 import contextlib
-import errno
-import json
-import signal
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+import sys
+from collections import Counter, deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import typer
 
 from thermo_engine.api.job import Job
 from thermo_engine.api.results import Piece, Result
 from thermo_engine.cli.display import print_result
+from thermo_engine.cli.interrupts import on_interrupt
 from thermo_engine.cli.live import LiveProgress
-from thermo_engine.cli.terminal import print_json, warn
+from thermo_engine.cli.result_file import ResultFile
+from thermo_engine.cli.resuming import StoredResults
+from thermo_engine.cli.terminal import discard, note, print_json, warn
 from thermo_engine.errors import ThermoError
-from thermo_engine.outputs import has_content
 
 if TYPE_CHECKING:
     from thermo_engine.api.engine import EngineClient
@@ -29,32 +27,47 @@ def run_jobs(
     engine: "EngineClient | WorkerPool",
     jobs: list[Job],
     *,
-    output: Path | None,
-    overwrite: bool,
+    output: ResultFile | None,
+    resume: bool,
     as_json: bool,
     titled: bool,
 ) -> None:
+    if output and resume:
+        stored = StoredResults(jobs, engine.settings, engine.capacity.tokens)
+        with contextlib.closing(stored), _explained(output):
+            output.resume(stored.is_finished)
+        note(f"{sum(job.id in output for job in jobs):,} of {len(jobs):,} prompts are in {output.path} already")
+    missing = {job.id: job for job in jobs if not (output and job.id in output)}
+    live = LiveProgress(list(missing.values()))
+    printer = _Printer(jobs, output, live, as_json=as_json, titled=titled)
     endings: Counter[str] = Counter()
     limits: set[str] = set()  # What cut traces off, and the way out.
-    shown, file, by_id = 0, None, {job.id: job for job in jobs}
-    with engine.run(jobs) as stream, contextlib.ExitStack() as stack:
-        interrupted = stack.enter_context(_on_interrupt(stream.cancel))
-        live = stack.enter_context(LiveProgress(jobs))
-        for event in stream:
-            if isinstance(event, Piece):
-                live.add(event)
-                continue
-            if output:
-                file = _write(output, overwrite, file, event, stack)
-            with live.paused(event):
-                if as_json:
-                    print_json(event.to_dict())
-                else:
-                    print_result(event, titled=titled)
-            endings.update(trace.finish_reason for trace in event.traces)
-            if any(trace.finish_reason == "length" for trace in event.traces):
-                limits.add(_limit(by_id[event.id], event))
-            shown += 1
+    was_interrupted = False
+    if missing:
+        ordered = output is None or output.is_stream
+        with (
+            engine.run([*missing.values()], ordered=ordered) as stream,
+            on_interrupt(stream.cancel) as interrupted,
+            live,
+        ):
+            for event in stream:
+                if isinstance(event, Piece):
+                    live.add(event)
+                    continue
+                job = missing.pop(event.id)
+                printer.waiting[event.id] = event
+                if output:
+                    _store(output, event)
+                printer.print_ready()
+                endings.update(trace.finish_reason for trace in event.traces)
+                if any(trace.finish_reason == "length" for trace in event.traces):
+                    limits.add(_limit(job, event))
+            printer.print_ready(skip_missing=True)
+        was_interrupted = interrupted.is_set()
+    printer.print_ready()
+    if output:
+        with _explained(output):
+            output.finish()
     if not as_json:
         live.print_summary()
 
@@ -64,12 +77,46 @@ def run_jobs(
         raise ThermoError("the model's logits were not finite in any trace; check the weights, or try a τ nearer 1")
     if endings["error"]:
         warn(f"{endings['error']} of {endings.total()} traces ended because the model's logits were not finite")
-    if interrupted.is_set():
-        warn(
-            "interrupted"
-            + (f"; {len(jobs) - shown} of {len(jobs)} prompts have no result" if shown < len(jobs) else "")
-        )
+    if was_interrupted:
+        lacking = f"; {len(missing)} of {len(jobs)} prompts have no result" if missing else ""
+        warn(f"interrupted{lacking}{'; --resume completes the file' if output and not output.is_stream else ''}")
         raise typer.Exit(130)
+
+
+class _Printer:
+    """Prints results in input order, whichever ends first. Of those that were resumed, it prints only the JSON."""
+
+    def __init__(
+        self, jobs: list[Job], output: ResultFile | None, live: LiveProgress, *, as_json: bool, titled: bool
+    ) -> None:
+        self.waiting: dict[str, Result] = {}
+        self._ids = deque(job.id for job in jobs)
+        self._output, self._live, self._as_json, self._titled = output, live, as_json, titled
+
+    def print_ready(self, *, skip_missing: bool = False) -> None:
+        while self._ids:
+            if result := self.waiting.pop(self._ids[0], None):
+                with self._live.paused(result), self._outliving_stdout():
+                    print_json(result.to_dict()) if self._as_json else print_result(result, titled=self._titled)
+            elif self._output and self._ids[0] in self._output:
+                if self._as_json:
+                    with self._live.paused(), self._outliving_stdout():
+                        print_json(self._output.read(self._ids[0]))
+            elif not skip_missing:
+                return
+            self._ids.popleft()
+
+    @contextlib.contextmanager
+    def _outliving_stdout(self) -> Iterator[None]:
+        """With a file to write, a reader that has gone is no reason to stop."""
+        try:
+            yield
+            sys.stdout.flush()
+        except OSError as error:
+            if self._output is None:
+                raise
+            discard(sys.stdout)
+            warn(f"standard output: {error.strerror}; the results still go to {self._output.path}")
 
 
 def _limit(job: Job, result: Result) -> str:
@@ -78,36 +125,21 @@ def _limit(job: Job, result: Result) -> str:
     return "the model's context is full" if job.fills_context else f"raise --max-tokens from {job.max_tokens}"
 
 
-def _write(path: Path, overwrite: bool, file: TextIO | None, result: Result, stack: contextlib.ExitStack) -> TextIO:
-    """The file is opened for the first result, so that a run that fails before then destroys nothing."""
+def _store(output: ResultFile, result: Result) -> None:
     try:
-        if file is None and not overwrite and has_content(path):
-            raise FileExistsError(errno.EEXIST, "another program has written it since this run began")
-        file = file or stack.enter_context(path.open("w", encoding="ascii"))
-        print(json.dumps(result.to_dict()), file=file, flush=True)
+        output.append(result.to_dict())
     except OSError as error:
         print_json(result.to_dict())
-        with contextlib.suppress(OSError):
-            stack.close()
-        raise ThermoError(f"--output {path}: {error.strerror}; the last result went to standard output") from error
-    return file
+        raise ThermoError(
+            f"--output {output.path}: {error.strerror}; the last result went to standard output"
+        ) from error
 
 
 @contextlib.contextmanager
-def _on_interrupt(cancel: Callable[[], None]) -> Iterator[threading.Event]:
-    """The first Ctrl-C calls `cancel`. A second one interrupts as usual."""
-    interrupted = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield interrupted
-        return
-
-    def handle(*_: object) -> None:
-        signal.signal(signal.SIGINT, before)
-        interrupted.set()
-        cancel()
-
-    before = signal.signal(signal.SIGINT, handle)
+def _explained(output: ResultFile) -> Iterator[None]:
     try:
-        yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, before)
+        yield
+    except OSError as error:
+        raise ThermoError(
+            f"--output {output.path}: {error.strerror}. Its results are safe; mend that, and add --resume"
+        ) from error

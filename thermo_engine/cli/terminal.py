@@ -3,9 +3,11 @@
 import errno
 import json
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from typing import IO
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -23,13 +25,22 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud8
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        self.quiet = True
-        raise BrokenPipeError(errno.EPIPE, "broken pipe")
+        if self.stderr:  # Nobody reads the progress any more, but the results may still be wanted.
+            discard(self.file)
+        else:
+            self.quiet = True
+            raise BrokenPipeError(errno.EPIPE, "broken pipe")
 
 
 # Markup is off, so that brackets in users' text are only brackets: style with `Text` or `style=`.
 stdout = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 stderr = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+
+def discard(stream: IO[str]) -> None:
+    """Sends all that is written to a broken stream from now on, and what it still holds, to the null device."""
+    with open(os.devnull, "w") as null:
+        os.dup2(null.fileno(), stream.fileno())
 
 
 def safe(text: str, style: str = "", *, one_line: bool = False) -> Text:

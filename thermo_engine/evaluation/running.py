@@ -40,7 +40,9 @@ def run_experiment(experiment: Experiment, watcher: Watcher) -> RunFolder:
             writer.begin(plan.manifest, plan.problems)
             watcher.started(plan, work)
             return folder
-        setup = replace(experiment, dtype=plan.manifest.dtype or "auto")
+        # A resumed run keeps its arithmetic, even where this machine would choose a faster back end.
+        backend = (plan.manifest.backend or "auto") if experiment.backend == "auto" else experiment.backend
+        setup = replace(experiment, backend=backend, dtype=plan.manifest.dtype or "auto")
         with open_engines(plan.checkpoint, setup, experiment.workers, experiment.ray_address) as engine:
             backend, dtype = (str(engine.settings[name]) for name in ("backend", "dtype"))
             manifest = replace(plan.manifest, backend=backend, dtype=dtype)
