@@ -87,6 +87,12 @@ def test_a_file_is_replaced_only_when_asked(run, tmp_path, monkeypatch, line, fi
         assert [file.read_bytes() for file in kept] == [current + b"first", current + b"second"]
 
 
+def test_exported_tables_hold_no_control_characters(run, tmp_path):
+    run("report HOSTILE --export out")
+    exported = "".join(file.read_text() for file in tmp_path.glob("out/*"))
+    assert ("\\x1b" in exported, "\x1b" in exported) == (True, False)
+
+
 def test_an_earlier_analysis_is_set_aside_unless_it_is_the_same(run, tmp_path):
     def prompts(pattern):
         return [json.loads(file.read_text())["settings"]["prompts"] for file in tmp_path.glob(pattern)]

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.evaluation.conftest import command  # noqa: F401
+from tests.evaluation.simulated import sums, write_run
 from thermo_engine import InputError, evaluate
 from thermo_engine.analysis.specimens import from_file
 from thermo_engine.evaluation.benchmarks import load_problems
@@ -90,6 +91,7 @@ def test_the_whole_file_shows_whether_a_number_is_an_index_or_an_option(table):
         return [problem.gold for problem in load_problems(table(*rows), seed=0).problems]
 
     assert (golds("2", "7"), golds("2", "0"), golds(2, 1)) == (["A", "C"], ["C", "A"], ["C", "B"])
+    assert golds("0.0", "1E+00") == ["A", "B"]
     with pytest.warns(UserWarning, match="taken for an index from 0"):
         assert golds("2") == ["C"]
     with pytest.raises(InputError, match=r"line 2: `answer` is '3'.*an index from 0 to 2"):
@@ -189,6 +191,22 @@ def test_only_a_last_line_that_was_cut_short_is_forgiven(run, tmp_path):
     (file := tmp_path / "rows.csv").write_text('id,tau,text\n1,1,"It is 2."\n1,1,"It is')
     status, records, errors = run("vote", file)
     assert (status, records[0]["traces_used"], "line 3: the last line is cut short" in errors) == (0, 1, True)
+
+
+def test_a_runs_torn_last_line_gets_a_warning_too(run, tmp_path):
+    write_run(tmp_path / "run", sums(1), lambda *_: "2", taus=[0.9, 1.1])
+    traces = tmp_path / "run/traces.jsonl"
+    lines = traces.read_bytes().count(b"\n")
+    traces.write_bytes(traces.read_bytes()[:-9])
+    status, _, errors = run("vote", tmp_path / "run")
+    assert (status, f"line {lines}: the last line is cut short" in errors) == (0, True)
+
+
+def test_what_a_spreadsheet_adds_is_not_graded_without_a_word(run, tmp_path):
+    (file := tmp_path / "rows.csv").write_text("id,text,gold\n,,(kg)\na,It is 2.,2\n")
+    assert "line 2: this looks like a row of units" in run("grade", file)[2]
+    file.write_text("id,text,gold\na,It is 2.,NaN\n")
+    assert "`gold` is NaN, which may mark a missing value" in run("grade", file)[2]
 
 
 def test_a_file_cut_at_any_byte_of_its_last_line_keeps_the_rest(tmp_path):

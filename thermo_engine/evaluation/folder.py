@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, doubt
 from thermo_engine.evaluation.manifest import Manifest, Slot
 from thermo_engine.evaluation.problems import Problem
 from thermo_engine.tables import Row, TraceRow
@@ -64,6 +64,7 @@ class RunFolder:
                     if len(line) > MAX_ROW_BYTES:
                         raise self.damage(start, f"the row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB")
                     if not line.endswith(b"\n"):
+                        doubt(f"{self._place(start)}: the last line is cut short; the rows before it are used")
                         return
                     if not line.isspace():
                         yield StoredTrace(self._parse(line, start), start, start + len(line))
@@ -72,11 +73,7 @@ class RunFolder:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
 
     def damage(self, offset: int, cause: str) -> InputError:
-        path, number = self.path / TRACES, 1
-        with path.open("rb") as file:
-            while offset > 0 and (block := file.read(min(offset, _BLOCK))):
-                number, offset = number + block.count(b"\n"), offset - len(block)
-        return InputError(f"{path}, line {number}: {cause}; delete that line, and eval will make whatever is missing")
+        return InputError(f"{self._place(offset)}: {cause}; delete that line, and eval will make whatever is missing")
 
     def replace(self, name: str, chunks: Iterable[bytes]) -> None:
         """A reader, or a crash, meets the old file or the new one."""
@@ -90,6 +87,13 @@ class RunFolder:
         finally:
             with suppress(OSError):
                 partial.unlink()
+
+    def _place(self, offset: int) -> str:
+        path, number = self.path / TRACES, 1
+        with path.open("rb") as file:
+            while offset > 0 and (block := file.read(min(offset, _BLOCK))):
+                number, offset = number + block.count(b"\n"), offset - len(block)
+        return f"{path}, line {number}"
 
     def _parse(self, line: bytes, offset: int) -> dict[str, Any]:
         with suppress(ValueError, RecursionError):

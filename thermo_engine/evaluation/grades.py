@@ -85,7 +85,7 @@ def grade_run(
 
 
 def _line(mark: Mark) -> bytes:
-    row = {name: value for name, value in mark._asdict().items() if value or name not in Mark._field_defaults}
+    row = {name: value for name, value in mark._asdict().items() if value or name not in ("isolation", "ungraded")}
     return json.dumps(row, separators=(",", ":")).encode() + b"\n"
 
 

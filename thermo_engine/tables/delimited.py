@@ -79,9 +79,10 @@ def _unwrapped(cell: str) -> str:
 
 
 def _are_units(cells: list[str]) -> bool:
-    """Such as `,(ms),-,[tokens]`. One alone could be a choice, such as `(a)`."""
+    """Such as `,(ms),-,[tokens]`. One alone could be a choice, such as `(a)`, so it must be a word or a dash."""
     filled = [cell.strip() for cell in cells if cell.strip()]
-    return 1 < len(filled) < len(cells) and all(re.fullmatch(r"-|[(\[][^()\[\]]{1,12}[)\]]", cell) for cell in filled)
+    enough = len(filled) > 1 or (len(cells) > 2 and re.search(r"-|[^\W\d]{2}", filled[0]) is not None)
+    return enough and len(filled) < len(cells) and all(re.fullmatch(r"-|[(\[][^()\[\]]{1,12}[)\]]", c) for c in filled)
 
 
 def _records(text: IO[str], name: str, header: Header) -> Iterator[tuple[int, list[str]]]:

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from thermo_engine.errors import InputError, doubt
 from thermo_engine.tables.choices import LETTERS
 from thermo_engine.tables.columns import column_key
-from thermo_engine.tables.row import Row
+from thermo_engine.tables.row import Row, parse_number
 from thermo_engine.voting.extraction import boxed_answer
 
 # These are never a trace's own answer, as `answer` may be.
 REFERENCE_COLUMNS = ("reward_model.ground_truth", "ground_truth")
 GOLD_COLUMNS = ("gold", "answer", "final_answer", *REFERENCE_COLUMNS, "answer_key", "answer_index", "solution")
+
+_NO_VALUE = ("NA", "<NA>", "N/A", "n/a", "NaN", "nan", "NULL", "\\N")
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,8 @@ class Gold:
 
     @property
     def index(self) -> int | None:
-        number = re.fullmatch(r"([0-9])(?:\.0)?", self.text)
-        return int(number[1]) if number and int(number[1]) < len(self.options) else None
+        number = parse_number(self.text)
+        return int(number) if number is not None and number in range(len(self.options)) else None
 
 
 def gold_text(row: Row) -> str | None:
@@ -59,13 +61,14 @@ def gold_text(row: Row) -> str | None:
 
 def resolve_golds(golds: Sequence[Gold], *, keep_texts: bool = False) -> list[str]:
     """Each as it is graded: a letter, if its row has options. `keep_texts` leaves an option's text as it is."""
-    numbers = [gold for gold in golds if gold.options and re.fullmatch(r"-?[0-9]+(?:\.0)?", gold.text)]
+    if blank := next((gold for gold in golds if gold.text in _NO_VALUE and not gold.options), None):
+        doubt(f"{blank.where} is {blank.text}, which may mark a missing value; it is graded as it is written")
     chosen = [gold for gold in golds if gold.options]
     are_texts = all(gold.text in gold.options for gold in chosen)
     are_indices = not are_texts or all(gold.index is not None for gold in chosen)
-    if are_texts and are_indices and not all(gold.is_number for gold in numbers):
+    if are_texts and are_indices and not all(gold.is_number for gold in chosen):
         doubt(
-            f"{numbers[0].where} is {numbers[0].text}, which is taken for an index from 0 but is also an option's "
+            f"{chosen[0].where} is {chosen[0].text}, which is taken for an index from 0 but is also an option's "
             "text; to settle it, write letters, or name a column of them with --column gold=NAME"
         )
     return [_resolve(gold, are_indices, are_texts, keep_texts) if gold.options else gold.text for gold in golds]

@@ -170,14 +170,15 @@ class Row:
     def _find(self, names: tuple[str, ...]) -> tuple[str, str, object]:
         """A role, its column and the cell. If all are blank, the column is the first that is there."""
         blank = None
-        for role, column in self._candidates(names):
-            if (cell := self._cell(column)) is _ABSENT:
-                continue
-            if cell is _CONFLICT:
-                raise self.error(f"two columns are named `{column}`, and they differ; remove or rename one")
-            if not is_blank(cell):
-                return role, column, cell
-            blank = blank or column
+        for role in names:
+            for column in self.columns.of(role) if self.columns else (role,):
+                if (cell := self._cell(column)) is _ABSENT:
+                    continue
+                if cell is _CONFLICT:
+                    raise self.error(f"two columns are named `{column}`, and they differ; remove or rename one")
+                if not is_blank(cell):
+                    return role, column, cell
+                blank = blank or column
         return names[0], blank or names[0], None
 
     def _candidates(self, names: tuple[str, ...]) -> list[tuple[str, str]]:

@@ -29,8 +29,10 @@ _NARROW = {code: code - ord("！") + ord("!") for code in range(ord("！"), ord(
 _HAN = "一-鿿"
 _SCRIPT_CHANGE = re.compile(rf"(?<=[{_HAN}])(?=[^\s{_HAN}，。、:】*])|(?<=[^\s{_HAN}，。、【*])(?=[{_HAN}])")
 _NEW_QUESTION = re.compile(
-    r"\n[#* \[【]{0,6}(?:Q|Question|Problem|Exercise|Human|User|问题?|题目) ?\d{0,3}\*{0,2}[:\]】]", re.I
+    r"(?:\n[#* \[【]{0,6}|(?<=\.) (?=Q))(?:Q|Question|Problem|Exercise|Human|User|问题?|题目) ?\d{0,3}\*{0,2}[:\]】]",
+    re.I,
 )
+_A_RESULT = re.compile(r"(?:=|\bis |[是为]) ?[*$]{0,3}-?\d[^\n]{0,30}\s*\Z")
 _BOX_TOKEN = re.compile(r"\\(?:boxed|fbox|framebox)\s{0,8}\{|\\boxed {1,8}(?P<bare>[^\s${}]{1,80})|\\.|[{}]", re.S)
 _BOX_JOINER = re.compile(
     r"(?:[\s$]|\\[()\[\], ]|\\q?quad)*+(,? ?(?:\\text\{ ?)?(?:and|or|和|或)(?: ?\})?|[,，、])"
@@ -61,6 +63,9 @@ _NUMBER = (
 )
 _VALUE = re.compile(f"{_SPAN}|{_NUMBER}", re.S)
 _BETWEEN_WORDS = re.compile(rf"{_SPAN}|(?P<run>[^{_HAN}，。；【】$\n]+)", re.S)
+_UNIT_SYMBOL = re.compile(
+    r"(?<=[\dπ}]) ?(?:[kcdm]?m|[km]?g|m?L|mol|min|k?[JWVN]|Pa|Hz|[hs])(?:/\w{1,3})?(?:[²³]|\^[23])?\Z"
+)
 _BOLD_MARK = re.compile(r"(?<=[\s=])\*\*(?=\S)|(?<=\S)\*\*(?=\s)")  # but not the powers 2**3 and 2 ** 3
 # The words before a value say whether it is the result, or only a circumstance such as "after 3 weeks".
 _BEFORE_BOLD = re.compile(r"(?<=[\w=]) ?\*\*\\?\$?\Z")
@@ -75,7 +80,7 @@ _GOES_ON = re.compile(r"\b(?:so|then|now|next|therefore|thus|hence|final(?:ly)?|
 _CORRECTS = re.compile(r"\b(?:wait|actually|mistake|wrong|instead|should be)\b|不对|错", re.I)
 _NOT_PROSE = re.compile(
     r"\\(?:text\w*|mathrm|mbox|operatorname|begin|end) ?\{[^{}]*\}|\\[A-Za-z]+"
-    r"|\b(?:and|or|sqrt|sin|cos|tan|cot|log|ln|exp|mod|pi|inf)\b"
+    r"|\b(?:and|or|sqrt|sin|cos|tan|cot|log|ln|exp|mod|pi|inf)\b|\b[a-z]{2,9}\((?!s\))"
     r"|(?:^|(?<=[,;] ))[A-Za-z]+ ?[:=](?=.*[,;])|(?<=[,;] )[A-Za-z]+ ?[:=]"
 )
 _PROSE = re.compile(r"[^\W\d_]{4}|(?<![\w^+*/={(-])(?:[^\W\d_]{3}|is|so|it|we|of|to|in|be|I) |[一-鿿]", re.I)
@@ -137,7 +142,7 @@ def _before_new_question(reply: str, task: Task) -> str | None:
         before, after = reply[: question.start() + 1], reply[question.end() :]
         if "final answer" in after.lower() and "final answer" not in before.lower() and "\\boxed" not in before:
             continue  # The reply asks itself smaller questions on its way to the answer.
-        if _explicit(before, task, False) or (task == "math" and re.search(r"= ?\$?-?\d", before[-_PASSAGE:])):
+        if _explicit(before, task, False) or (task == "math" and _A_RESULT.search(before[-_PASSAGE:])):
             return before
     return None
 
@@ -160,13 +165,14 @@ def _with_formulas_marked(passage: str) -> str:
     if not re.search(f"[{_HAN}]", passage):
         return passage
     passage = re.sub(r"[，,(] ?(?:此时|当且仅当|其中)[^。\n]*", "", _spaced(passage))  # A condition is not the result.
+    passage = re.sub(rf"[(\[{{][^()\[\]{{}}{_HAN}]{{1,80}}[)\]}}]", lambda inner: inner[0].replace("，", ", "), passage)
     passage = re.sub(r"负 (?=\d)", " -", passage)
     for word, joiner in (("或者?", " or "), ("[和与、]", ", ")):
         passage = re.sub(rf"\$ ?{word} ?\$|(?<=[\d)}}π]) ?{word} ?(?=[-−\dA-Za-z(\\√])", joiner, passage)
 
     def marked(match: re.Match[str]) -> str:
         run = (match["run"] or "").strip(" :,.;")
-        formula = run.strip("*")
+        formula = _UNIT_SYMBOL.sub("", run.strip("*"))
         is_whole = formula.count("(") + formula.count("[") == formula.count(")") + formula.count("]")
         is_aside = formula.startswith("(") and formula.endswith(")") and "=" in formula
         if (
@@ -310,7 +316,7 @@ def _bold_result(ending: str, values: list[re.Match[str]]) -> re.Match[str] | No
     if "=" in same_sentence or _CORRECTS.search(rest):
         return None
     following = "".join(later)
-    concludes = _CONCLUSION.search(ending, 0, bold[-1].start()) or re.match(r"\s*\(", following)
+    concludes = _CONCLUSION.search(ending, 0, bold[-1].start()) or re.match(r"\s*\(|\W*(?:Note|注)", following)
     is_remark = concludes and not _GOES_ON.search(following) and not re.search(r"\$\$|\\\[|\\boxed", following)
     return bold[-1] if is_remark or _CHECK.search(following) or not _VALUE.search(following) else None
 

@@ -12,8 +12,10 @@ _MOST_KEYS = 16
 
 _KEY = re.compile(r"""[{,\n][ \t\r\n]{0,40}(["'])(?P<final>final[ _]?|最终)?(?:answer|答案)\1\s{0,8}:\s{0,40}""", re.I)
 _STRING = re.compile(r"""(["'])((?:[^\\]|\\.)*?)\1(?=[ \t\r]*(?:[,}\n]|\Z))""", re.S)
+# A value with no quotes. One that is a name is a variable in a program, and not an answer.
 _SCALAR = re.compile(
-    r"(?:null|None|true|false|[-+\d.\\$(][^\n\"]*?)(?=\s*(?:,\s*[\"'\n}]|\}\s*(?:[\n`,\]]|\Z| \w)|\n))"
+    r"(?:null|None|true|false|(?![A-Za-z_]\w+\s*[,}\n])[^\s\"'][^\n\"]*?)"
+    r"(?=\s*(?:,\s*[\"'\n}]|\}\s*(?:[\n`,\]]|\Z| \w)|\n))"
 )
 # Only escapes that cannot start a LaTeX command are undone, so that \frac, \times and \neq survive.
 _ESCAPE = re.compile(r"""\\(?:([\\"'/])|n(?![a-z])|u([0-9a-cA-Ce-fE-F][0-9a-fA-F]{3}))""")

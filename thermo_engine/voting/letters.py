@@ -4,28 +4,30 @@ import re
 
 _LONGEST = 600  # Characters of a passage that are looked at.
 
-_DRESS = r"(?:[\s*_$:{\"'`「【]|\\[(\[]|\\(?:text\w*|math[a-z]+|boxed|bf)\s?\{|(?i:option|choice|letter)\b|选项|选)*+"
+_DRESS = r"(?:[\s*_$:{\"'`“‘「【]|\\[(\[]|\\(?:text\w*|math[a-z]+|boxed|bf)\s?\{|(?i:option|choice|letter)\b|选项|选)*+"
 # What makes a letter part of a formula: an operator, an index, an argument, or another symbol set against it.
 _IN_FORMULA = (
     r"\}*\s*(?:[=^+/<>≈≠≤≥∝×·]|_[\w{]|\*\s?\w\b|[-−] [A-Za-z]\b"
-    r"|\\(?!text|mathrm|q?quad|right|n\b)[A-Za-z])|\([a-z\d][\w,]{0,2}\)|:[A-Z]\b|\}+(?:\w|\\mathrm)"
+    r"|\\(?!text|mathrm|q?quad|right|n\b)[A-Za-z])|:[A-Z]\b|\}+(?:\w|\\mathrm)"
+    r"|\((?![a-z]{3})[a-z\d][^()\s]{0,8}\)|(?: |\\,)[A-Za-z]\b(?! \w\w|['’])"
 )
 # "A molecule" and "I think" open sentences, "I and II" are numerals, and "B or C" picks nothing.
 _IN_SENTENCE = r"(?<=[AI]) (?!because|since|as\b|is\b|which)[a-z]|(?<=I), II|[)*}$]* (?:or|and|或者?) [(*$]*[A-J]\b"
 _LETTER = re.compile(
-    rf"{_DRESS}(?:[(\[]\**(?P<a>[A-Ja-j])\**[)\]](?![\^_]\S|(?<=\]) ?=| (?:or|或) \([A-J]\))"
+    rf"{_DRESS}(?:[(\[]\**(?P<a>[A-Ja-j])\**[)\]](?![\^_]\S|(?<=\]) ?=| (?:or|或|[+=]) \([A-J]\))"
     r"|(?P<b>[a-j])(?=[\s.)*}$]*\Z)"
     rf"|(?:\((?=.(?:[.:] |\Z)))?(?P<c>[A-J])(?![\w'’-])(?!{_IN_FORMULA})(?!{_IN_SENTENCE}))"
 )
 _SEVERAL = re.compile(
-    rf"{_DRESS}(?P<letters>\(?[A-J]\)?(?:\s?(?:,? and|[,，、&和与])\s?\(?[A-J]\)?)++|\(?(?=[A-E]{{2}})A?B?C?D?E?\)?)"
+    rf"{_DRESS}(?P<letters>\(?[A-J]\)?(?:(?:\s?(?:,? and|[,，、&和与])\s?| )\(?[A-J]\)?)++"
+    r"|\(?(?=[A-E]{2})A?B?C?D?E?\)?)"
     r"(?=[\s.。*}$]*\Z| ?[都均]| ?(?:are|选?项[都均]))"
 )
 _BOLD = re.compile(r"\*\*(?:[Oo]ption )?\(?([A-J])(?:\)?\*\*|[.):](?:[^*\n]{0,200}\*\*)?)")
 _REJECTED = re.compile(r"[*)]* (?:(?:is|would be) (?:wrong|incorrect|not|false)|(?:选?项)?(?:是?错|不[正对符]))")
 _SET_OFF = re.compile(
     r"(?<![\w}^\\])\(([A-J])\)|\*\*([A-J])(?:\*\*|[.):])|(?:\bis|[Oo]ption|[Cc]hoice|[是为选]|选项) ([A-J])[.)。]?\s*\Z"
-    r"|\b([A-J]) (?:选?项)?(?:正确|符合题意)"
+    r"|\b([A-J]) (?:选?项)?(?:正确|符合题意)|(?<![误错不若果])选择? ([A-J])\b"
 )
 
 

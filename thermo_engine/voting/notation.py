@@ -46,7 +46,7 @@ _REWRITES = [
         (r"\\varnothing|\\\{\s*\\\}", r"\\emptyset"),
         (r"\\?(?<![a-z])sqrt\s*\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
         (r"(?<![\\a-z])sqrt\s*(\d+|[a-z]|\{[^{}]*\})", r"\\sqrt{\1}"),
-        (r"(?<![\\A-Za-z])(pi|sqrt|sin|cos|tan|ln|log|exp)(?![A-Za-z])", r"\\\1 "),
+        (r"(?<![\\A-Za-z])(pi|sqrt|(?:arc)?(?:sin|cos|tan)|ln|log|exp)(?![A-Za-z])", r"\\\1 "),
         (r"(?<![\\A-Za-z])(?:inf|infinity)\b", r"\\infty "),
         (r"\\(sin|cos|tan|cot|sec|csc|ln|pi)(?=[a-gi-z]\b)", r"\\\1 "),
         (r"\^\(([^()]*)\)|\^(-?\d+(?:\.\d+)?)", r"^{\1\2}"),

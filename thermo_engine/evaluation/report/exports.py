@@ -1,4 +1,4 @@
-"""A table as CSV or Markdown, in which users' text can become neither a formula nor markup."""
+"""A table as CSV or Markdown, in which users' text can become no formula, no markup and no terminal code."""
 
 import csv
 import io
@@ -7,6 +7,7 @@ import re
 from thermo_engine.evaluation.report.tables import Record, Table
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$!#:]|(?<=www)\.")
 
 
@@ -16,7 +17,7 @@ def to_csv(rows: list[Record]) -> str:
     writer = csv.writer(text)
     writer.writerow(rows[0])
     for row in rows:
-        writer.writerow(f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row.values())
+        writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in row.values())
     return text.getvalue()
 
 
@@ -30,6 +31,11 @@ def cells_to_markdown(headers: list[str], rows: list[list[str]], numeric: list[s
     lines = [headers, ["---:" if header in numeric else "---" for header in headers]]
     lines += [[cell if h in numeric else _escaped(cell) for h, cell in zip(headers, row, strict=True)] for row in rows]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _inert(cell: str) -> str:
+    cell = _CONTROL.sub(lambda control: ascii(control[0])[1:-1], cell)
+    return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
 def _escaped(text: str) -> str:
