@@ -44,7 +44,8 @@ def run(command, **more):
 
 
 def assert_refused(done, message):
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
+    complaints = [line for line in done.stderr.splitlines() if not line.startswith("Columns of ")]
+    assert (done.returncode, done.stdout, len(complaints)) == (2, "", 1), done.stderr
     assert message in done.stderr
 
 

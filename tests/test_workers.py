@@ -110,7 +110,7 @@ def test_a_killed_driver_and_a_killed_worker_lose_and_double_nothing(cluster, co
     assert (run / "manifest.json").read_text() == (alone / "manifest.json").read_text()
 
 
-def test_generate_prints_what_one_process_does(cluster, command, problems):
+def test_generate_prints_what_one_process_does(cluster, command, problems, tmp_path):
     flags = [
         "generate",
         "--input",
@@ -124,9 +124,9 @@ def test_generate_prints_what_one_process_does(cluster, command, problems):
         "--device",
         "cpu",
     ]
-    status, out, _ = command(*flags, "--workers", 2)
+    status, out, _ = command(*flags, "--workers", 2, "--output", tmp_path / "out.jsonl")
     assert (status, len(out.splitlines())) == (0, PROBLEMS)
-    assert out == command(*flags)[1]
+    assert out == command(*flags)[1] == (tmp_path / "out.jsonl").read_text()
 
 
 def test_a_workers_refusal_reads_like_the_engines(cluster, command, problems):

@@ -17,7 +17,7 @@ from tests.tiny import load_reference, make_checkpoint
 from thermo_engine import Engine, InputError, Report, analyze, evaluate
 from thermo_engine.analysis.inquiry import Inquiry
 from thermo_engine.analysis.quality import repetition, safe_range
-from thermo_engine.analysis.specimens import from_rows, open_file
+from thermo_engine.analysis.specimens import from_file
 from thermo_engine.analysis.study import Study
 from thermo_engine.analysis.summaries import correlation_over_units, moments
 from thermo_engine.checkpoint import open_checkpoint
@@ -190,8 +190,7 @@ def test_cts_holds_the_other_setting_nearest_its_usual_value_and_says_so(tmp_pat
 def test_messages_in_a_table_from_standard_input_are_the_traces_prompt(monkeypatch):
     table = 'text\tmessages\nHello\t[{"role": "user", "content": "Hi"}]\n'
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(table.encode())))
-    holds_traces, rows = open_file(Path("-"))
-    assert (holds_traces, [each.prompt for each in from_rows(rows)]) == (True, [[{"role": "user", "content": "Hi"}]])
+    assert [each.prompt for each in from_file(Path("-"))[0]] == [[{"role": "user", "content": "Hi"}]]
 
 
 def test_a_traces_prompt_may_be_messages(tiny, tmp_path):

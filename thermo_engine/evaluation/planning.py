@@ -1,7 +1,9 @@
 """Works out which traces an experiment still lacks. It needs no weights, so bad input is refused early."""
 
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args
@@ -12,7 +14,7 @@ from thermo_engine.api.options import Options
 from thermo_engine.api.sweeps import parse_taus
 from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.checkpoint.identity import folder_hash
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, doubt
 from thermo_engine.evaluation.benchmarks import load_problems
 from thermo_engine.evaluation.experiment import Experiment
 from thermo_engine.evaluation.folder import RunFolder
@@ -63,6 +65,19 @@ class Plan:
         return Variant(tau, stored["tau"], None, stored["temperature"], range(0))
 
 
+def _problems(experiment: Experiment, seed: int, raw: bool, earlier: Manifest | None) -> ProblemSet:
+    """A run that began with the options left out of its prompts, as they were in version 0.1, goes on that way."""
+    given: dict[str, Any] = {name: getattr(experiment, name) for name in ("data", "task", "instruction")}
+    load = partial(load_problems, experiment.benchmark, seed=seed, raw=raw, **given)
+    problems = load(column=experiment.column)
+    if earlier and earlier.data_sha256 != problems.sha256 and not experiment.column:
+        with suppress(InputError):
+            if (without_options := load(column="options=")).sha256 == earlier.data_sha256:
+                doubt(f"the prompts of {experiment.out} lack their options; to letter them in, give another --out")
+                return without_options
+    return problems
+
+
 def make_plan(experiment: Experiment) -> Plan:
     methods, grid = parse_methods(experiment.methods), Grid.parse(experiment.tau, experiment.temperature)
     limit = None if experiment.limit is None else whole_number(experiment.limit, "--limit", 1)
@@ -78,15 +93,7 @@ def make_plan(experiment: Experiment) -> Plan:
     options = Options(**given, tau=grid.taus, n=experiment.n, vote="none")
     seed = options.seed
     assert seed is not None
-    problems = load_problems(
-        experiment.benchmark,
-        seed=seed,
-        data=experiment.data,
-        task=experiment.task,
-        instruction=experiment.instruction,
-        raw=options.raw,
-        column=experiment.column,
-    )
+    problems = _problems(experiment, seed, options.raw, earlier)
     if problems.task != "code":
         options = replace(options, task=problems.task)
     elif options.raw and not options.stop:
