@@ -302,7 +302,10 @@ class Cpu {
 
 }  // namespace
 
+void bind_drafter(py::module_& module);
+
 PYBIND11_MODULE(_cpu, module) {
+  bind_drafter(module);
   module.attr("SIDE") = kSide;
   module.def("instruction_sets", [] {
     std::vector<std::string> names;

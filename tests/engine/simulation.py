@@ -41,7 +41,8 @@ def alone(trace, forced=()):
         past += (hash((past, token, float(trace.tau.values[0, 0]) if position >= request.tau_start else 1.0)),)
         if position == len(tokens) - 1:
             if budget and budget.due is not None and budget.due <= len(tokens) - len(prompt):
-                forced += budget.check(tokens[len(prompt) :])
+                first = budget.check(tokens[len(prompt) :])
+                forced[: len(first)] = first
             tokens.append(forced.pop(0) if forced else next_token(past, trace.rng_key))
             if tokens[-1] in request.stop_ids or len(tokens) == len(prompt) + request.max_tokens:
                 break

@@ -54,7 +54,7 @@ def test_a_plain_request_gets_one_choice_at_tau_one(served, engine):
 )
 def test_choices_are_the_offline_traces_whole_or_streamed(served, engine, options):
     options = options | {"seed": 3, "max_tokens": 30}
-    results = engine.generate_many(["Hi", PROMPT], raw=True, vote="none", **options)
+    results = [engine.generate(prompt, raw=True, vote="none", **options) for prompt in ("Hi", PROMPT)]
     expected = [(t.tau, t.text, t.token_ids, t.finish_reason) for result in results for t in result.traces]
 
     whole = served.complete(["Hi", PROMPT], extra=options | IDS)
@@ -70,7 +70,9 @@ def test_choices_are_the_offline_traces_whole_or_streamed(served, engine, option
         ids = [token for part in parts for token in part.token_ids]
         assert (parts[0].tau, "".join(part.text for part in parts), ids, parts[-1].finish_reason) == trace
         assert not any(part.finish_reason for part in parts[:-1])
-    assert (last.choices, last.usage) == ([], whole.usage)
+    counts = {"prompt_tokens", "completion_tokens", "total_tokens"}
+    assert (last.choices, last.usage.model_dump(include=counts)) == ([], whole.usage.model_dump(include=counts))
+    assert 0 <= last.usage.accepted_tokens <= last.usage.drafted_tokens
 
 
 @pytest.mark.parametrize(("tau_from", "start"), [("prompt", 0), ("decode", len(PROMPT) - 1)])

@@ -60,7 +60,7 @@ class Study:
         traces, self._file_prompts = specimens.from_file(self._file, inquiry.column) if self._file else (None, [])
         self._recorded = bool(self._run) or traces is not None
         self._file_traces = traces or []
-        self._engine: Host | None = None
+        self._engine: EngineClient | None = None
         self._used: dict[str, Any] = {}  # The model and back end, if one was opened.
         self._studied: dict[str, Any] = {}
 

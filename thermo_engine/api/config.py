@@ -2,11 +2,13 @@
 
 import os
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from thermo_engine.api.checks import one_of, parse_size, whole_number
 from thermo_engine.checkpoint import Checkpoint, open_checkpoint
 from thermo_engine.errors import InputError
+
+Speculate = Literal["auto", "off"]
 
 _MAX_THREADS = 1024
 

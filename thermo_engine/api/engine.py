@@ -19,6 +19,7 @@ from thermo_engine.api.stream import Stream
 from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.engine.core import EngineCore
 from thermo_engine.engine.decoder import Decoder
+from thermo_engine.engine.drafter import Drafter
 from thermo_engine.engine.runner import Runner, memory_advice
 from thermo_engine.engine.scheduler import Scheduler
 from thermo_engine.engine.selfcheck import require_sound_kernels
@@ -133,6 +134,8 @@ class EngineClient:
                 require_sound_kernels(backend, model.config, describe_gpu(backend.device))
             runner = Runner(Decoder(model.config, model.weights, backend), config.cache_bytes)
         scheduler = Scheduler(runner.slots, runner.pool, runner.costs, backend.step_tokens)
+        if backend.name != "reference":  # Its arithmetic depends on the batch, and no row of it is cheap.
+            scheduler.drafter = Drafter(scheduler.batch, runner.costs, backend.overlaps)
         self.core = EngineCore(scheduler, runner.launch, backend.overlaps)
         self.runner: Runner = weakref.proxy(runner)  # The core alone owns it, so that closing frees its memory.
 

@@ -4,7 +4,7 @@ import math
 from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
@@ -47,6 +47,8 @@ class Job:
     max_tokens: int
     fills_context: bool  # Whether a trace of `max_tokens` reaches the end of the model's context.
     opens_thinking: bool  # Whether the template leaves the reply inside a thinking block.
+    # By a trace's index: the tokens that its reply begins with. They are computed together, in place of being drawn.
+    replies_so_far: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
     @property
     def start(self) -> int:

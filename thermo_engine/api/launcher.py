@@ -23,7 +23,7 @@ _STOP_STRING_SECONDS = 0.025  # A trace runs on past its stop string until its c
 
 # The options that a result repeats, so that it can be made again. Its traces state their own τ and temperature.
 _REPORTED = """seed tau_from n top_p top_k min_p repetition_penalty ignore_eos paired raw system think thinking_budget
-    prefix task vote theta beta low early_stop""".split()  # noqa: SIM905
+    prefix task vote theta beta low early_stop early_stop_confidence""".split()  # noqa: SIM905
 
 
 class SweepState:
@@ -53,6 +53,7 @@ class SweepState:
                 top_logprobs=options.top_logprobs,
             ),
             stop_ids=frozenset() if options.ignore_eos else checkpoint.stop_ids,
+            speculate=options.speculate == "auto",
         )
         self._samples = [(variant, sample) for variant in job.variants for sample in variant.samples]
         self._rng_keys = job.rng_keys()
@@ -119,6 +120,7 @@ class SweepState:
     def result(self) -> Result:
         job, request = self.job, self.request
         traces = [self._ended.get(index) or self._builder(index).finish(None) for index in range(len(self._samples))]
+        generated = sum(len(trace.token_ids) for trace in traces)
         reported = {name: getattr(job.options, name) for name in _REPORTED}
         return Result(
             id=job.id,
@@ -129,12 +131,13 @@ class SweepState:
             ),
             traces=traces,
             vote=self._election.vote() if self._election else None,
-            usage=Usage(request.prefill_tokens, sum(len(trace.token_ids) for trace in traces)),
+            usage=Usage(request.prefill_tokens, generated, request.drafted_tokens, request.accepted_tokens),
         )
 
     def _builder(self, index: int) -> TraceBuilder:
         variant, sample = self._samples[index]
         sequence = Sequence(self.request, variant.tau, index, variant.temperature, self._rng_keys[index])
+        sequence.forced = list(self.job.replies_so_far.get(index, ()))
         return TraceBuilder(self.job, variant, sample, sequence, self._tokenizer)
 
     def _end(self, index: int, trace: Trace) -> None:
@@ -234,6 +237,8 @@ class SweepLauncher:
         for state in changed:
             self._core.cancel(state.needless())
             self._launch(state)
+            if state.done:
+                state.request.ngrams = None  # Its result may have long to wait for its turn.
         self._open = {request: state for request, state in self._open.items() if not state.done}
 
         running = sum(len(state.running) for state in self._open.values())

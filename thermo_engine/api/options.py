@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, get_args
 
 from thermo_engine.api.arrays import Values
 from thermo_engine.api.checks import brief, one_of, real_number, whole_number
+from thermo_engine.api.config import Speculate
 from thermo_engine.api.sweeps import parse_taus, parse_temperatures
 from thermo_engine.errors import InputError
 from thermo_engine.voting import EarlyStop, Task, VoteRule
@@ -49,6 +50,8 @@ class Options:
     beta: float = VoteRule.beta
     low: int | None = None
     early_stop: EarlyStop = "off"
+    early_stop_confidence: float = VoteRule.stop_confidence
+    speculate: Speculate = "auto"
 
     taus: Values = field(init=False)
     temperatures: Values = field(init=False)
@@ -56,6 +59,7 @@ class Options:
 
     def __post_init__(self) -> None:
         vote = one_of(self.vote or "none", "--vote", ("difficulty", "majority", "none"))
+        confidence = float(VoteRule(stop_confidence=self.early_stop_confidence).stop_confidence)
         checked = {
             "taus": parse_taus(self.tau),
             "temperatures": parse_temperatures(self.temperature),
@@ -75,7 +79,9 @@ class Options:
             "task": one_of(self.task, "--task", get_args(Task)),
             "vote": vote,
             "early_stop": one_of(self.early_stop or "off", "--early-stop", get_args(EarlyStop)),
-            "rule": None if vote == "none" else VoteRule(vote, self.theta, self.beta, self.low),
+            "rule": None if vote == "none" else VoteRule(vote, self.theta, self.beta, self.low, confidence),
+            "early_stop_confidence": confidence,
+            "speculate": one_of(self.speculate, "--speculate", get_args(Speculate)),
         }
         for name in ("ignore_eos", "paired", "raw", "think"):
             if (value := getattr(self, name)) is not None:

@@ -1,6 +1,6 @@
 """What `generate` returns, and its JSON form."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from thermo_engine.engine.sequence import FinishReason
@@ -32,8 +32,13 @@ class Trace:
 
 @dataclass(frozen=True)
 class Usage:
+    """The work that one prompt took."""
+
     prefill_tokens: int  # The prompt positions really computed.
     generated_tokens: int
+    # These two depend on what else the engine was doing, so results that differ only in them are equal.
+    drafted_tokens: int = field(default=0, compare=False)
+    accepted_tokens: int = field(default=0, compare=False)  # The drafts that stood. Each saved its trace a step.
 
 
 class Settings(dict[str, Any]):

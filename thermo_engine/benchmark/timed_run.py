@@ -33,9 +33,10 @@ class TimedRun:
 
 
 def time_run(engine: EngineClient, prompt: list[int], **options: Any) -> TimedRun:
+    """With no drafts, whose number on a random prompt would say nothing of real text."""
     engine.core.launch = watcher = _Watcher(engine)
     try:
-        result = engine.generate(prompt, ignore_eos=True, vote="none", **options)
+        result = engine.generate(prompt, ignore_eos=True, vote="none", speculate="off", **options)
     finally:
         engine.core.launch = watcher.launch
     run, native = watcher.run, engine.runner.backend.native

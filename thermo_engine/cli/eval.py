@@ -68,6 +68,7 @@ def evaluate(
     repetition_penalty: flags.RepetitionPenaltyFlag = Experiment.repetition_penalty,
     max_tokens: flags.MaxTokensFlag = None,
     stop: flags.StopFlag = None,
+    speculate: flags.SpeculateFlag = "auto",
     instruction: Annotated[
         str | None, flag(PROMPT, "Text to follow each problem.", show_default="the benchmark's; none for a file")
     ] = None,

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
-from thermo_engine.api.config import EngineConfig
+from thermo_engine.api.config import EngineConfig, Speculate
 from thermo_engine.voting import EarlyStop, Task
 
 MODEL, SWEEP, SAMPLING, PROMPT, VOTING = "Model", "Sweep", "Sampling", "Prompt", "Voting"
@@ -77,6 +77,12 @@ LowFlag = Annotated[
 EarlyStopFlag = Annotated[
     EarlyStop,
     flag(VOTING, "Stop once the answer cannot change (exact), or is unlikely to (confident).", "--early-stop"),
+]
+EarlyStopConfidenceFlag = Annotated[
+    float, flag(VOTING, "How sure --early-stop confident must be that the leader beats the runner-up.", metavar="P")
+]
+SpeculateFlag = Annotated[
+    Speculate, flag(SAMPLING, "Check guessed tokens several at a time where that is faster. No token changes.")
 ]
 AllowCodeFlag = Annotated[
     bool, flag(None, "Let generated code run, under limits, to grade it.", "--allow-code-execution")

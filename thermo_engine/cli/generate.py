@@ -63,6 +63,8 @@ def generate(
     beta: flags.BetaFlag = VoteRule.beta,
     low: flags.LowFlag = None,
     early_stop: flags.EarlyStopFlag = "off",
+    early_stop_confidence: flags.EarlyStopConfidenceFlag = VoteRule.stop_confidence,
+    speculate: flags.SpeculateFlag = "auto",
 ) -> None:
     """Answer a prompt under many attention temperatures in one batch, and vote."""
     context.with_resource(sigterm_interrupts())

@@ -15,7 +15,8 @@ from thermo_engine.extras import needs_extra
 from thermo_engine.voting import VoteRule
 
 SERVER = "Server"
-_DEFAULTS = "tau tau_from n temperature top_p max_tokens think thinking_budget task vote theta beta low early_stop"
+_DEFAULTS = """tau tau_from n temperature top_p max_tokens think thinking_budget task vote theta beta low early_stop
+    early_stop_confidence speculate"""
 
 
 @flags.with_setup
@@ -45,6 +46,8 @@ def serve(
     beta: flags.BetaFlag = VoteRule.beta,
     low: flags.LowFlag = None,
     early_stop: flags.EarlyStopFlag = "off",
+    early_stop_confidence: flags.EarlyStopConfidenceFlag = VoteRule.stop_confidence,
+    speculate: flags.SpeculateFlag = "auto",
 ) -> None:
     """Serve a model over OpenAI's HTTP API, with τ and a vote for each request.
 

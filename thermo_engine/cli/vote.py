@@ -6,7 +6,16 @@ from typing import Annotated, Literal
 
 import typer
 
-from thermo_engine.cli.flags import VOTING, BetaFlag, ColumnFlag, EarlyStopFlag, JsonFlag, LowFlag, ThetaFlag
+from thermo_engine.cli.flags import (
+    VOTING,
+    BetaFlag,
+    ColumnFlag,
+    EarlyStopConfidenceFlag,
+    EarlyStopFlag,
+    JsonFlag,
+    LowFlag,
+    ThetaFlag,
+)
 from thermo_engine.cli.terminal import print_json, print_table, print_vote, stdout
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.folder import RunFolder
@@ -48,10 +57,11 @@ def vote(
     beta: BetaFlag = VoteRule.beta,
     low: LowFlag = None,
     early_stop: EarlyStopFlag = "off",
+    early_stop_confidence: EarlyStopConfidenceFlag = VoteRule.stop_confidence,
     as_json: JsonFlag = False,
 ) -> None:
     """Vote over recorded traces. With --early-stop, replay them one at a time and show the saving."""
-    rule = VoteRule(method, theta, beta, low)
+    rule = VoteRule(method, theta, beta, low, early_stop_confidence)
     if (folder := RunFolder(file)).exists():
         refuse_column_flags(column, folder.path)
         problems = _from_run(folder, task)

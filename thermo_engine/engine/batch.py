@@ -28,6 +28,8 @@ from thermo_engine.engine.pages import PagePool, PageTables
 from thermo_engine.engine.sequence import Sequence
 from thermo_engine.kernels.step import FAILED, NOT_FORCED, Draws, Indices, Rows, SlotArrays, ranges
 
+Mask = NDArray[np.bool_]
+
 NEVER = np.iinfo(np.int32).max  # A position that no trace reaches.
 
 
@@ -53,6 +55,7 @@ class ScheduledStep:
     slots: Indices  # [draws]
     positions: Indices  # [draws]: where each drawn token goes.
     epochs: Indices  # [draws]
+    can_overlap: bool = True  # Whether the next step may be launched before this one's tokens are known.
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class _Layout:
     leaders: Indices
     followers: Indices
     group_sizes: Indices  # [slots]: a leader and its followers, or 0 for any other slot.
-    computing: NDArray[np.bool_]  # [slots]: the leaders that may have rows.
+    computing: Mask  # [slots]: the leaders that may have rows.
     measure: bool
     penalised: bool
     attention_top: int
@@ -86,6 +89,8 @@ class Batch:
         self.leader = np.arange(size)
         self.age, self.request_serial, self.trace_index = np.zeros((3, size), np.int64)
         self.streamed, self.endless = np.zeros((2, size), bool)  # An endless trace has no stop token.
+        self.speculates, self.ngrams = np.zeros(size, bool), np.full(size, None)
+        self.drafted, self._accepted = np.zeros((2, size), np.int64)
         self._arrays, self._free, self._ages = arrays, list(reversed(range(size))), itertools.count()
         self._tau_start = np.zeros(size, np.int64)
         self._stop_ids = np.full((size, 1), FAILED)  # Padded with FAILED, which also ends a trace.
@@ -137,9 +142,8 @@ class Batch:
         """Takes the tokens that the step drew. Returns the draws that were kept, and the traces that have finished."""
         slots, positions = step.slots, step.positions
         stops = (self._stop_ids[slots] == tokens[:, None]).any(axis=1)
-        valid = self._epoch[slots] == step.epochs
-        if (in_chain := slots[1:] == slots[:-1]).any():
-            valid &= self._verify(step, tokens, stops, in_chain)
+        in_chain = slots[1:] == slots[:-1]
+        valid = self._verify(step, tokens, stops, in_chain) if in_chain.any() else self._epoch[slots] == step.epochs
         kept = valid.nonzero()[0]
         if len(kept) < len(slots):
             slots, positions, tokens, stops = slots[kept], positions[kept], tokens[kept], stops[kept]
@@ -155,18 +159,23 @@ class Batch:
             return kept, []
         return kept[tokens != FAILED], [*filter(None, map(self._on_event, slots[events].tolist()))]
 
-    def _verify(self, step: ScheduledStep, tokens: Indices, stops: Any, in_chain: Any) -> Any:
+    def _verify(self, step: ScheduledStep, tokens: Indices, stops: Mask, in_chain: Mask) -> Mask:
         """Which draws stand, where a slot has several. Each was made on the guess that the ones before it were right.
 
         So a chain is kept up to its first draw that differs from the guess or stops, and the rest is taken back.
         """
-        slots, positions, draws = step.slots, step.positions, np.arange(len(tokens))
-        first_of_chain = np.maximum.accumulate(np.where(np.append(False, in_chain), 0, draws))
+        slots, positions, has_next = step.slots, step.positions, np.append(in_chain, False)
+        first_of_chain = np.maximum.accumulate(np.where(np.append(False, in_chain), 0, np.arange(len(slots))))
         breaks = stops | (tokens != self.tokens[slots, positions])
         breaks_before = breaks.cumsum() - breaks
-        stands: NDArray[np.bool_] = breaks_before == breaks_before[first_of_chain]
-        cut_short = (stands & breaks)[:-1] & in_chain & (self._epoch[slots] == step.epochs)[:-1]
-        self.computed[slots[:-1][cut_short]] = positions[:-1][cut_short]
+        stands: Mask = (breaks_before == breaks_before[first_of_chain]) & (self._epoch[slots] == step.epochs)
+        cut_short, on_draft = stands & breaks & has_next, has_next & (positions >= self.known[slots])
+        self.computed[slots[cut_short]] = positions[cut_short]
+        self._accepted += np.bincount(slots[stands & ~breaks & on_draft], minlength=self.size)
+        # A draft's NaN can reach the rows before it, as 0 × NaN. So such a failed draw is made again, with no drafts.
+        if (doubtful := cut_short & on_draft & (tokens == FAILED)).any():
+            self.computed[slots[doubtful]] -= 1
+            self.speculates[slots[doubtful]] = stands[doubtful] = False
         return stands
 
     @cached_property
@@ -203,6 +212,7 @@ class Batch:
         self.age[slot], self.request_serial[slot] = next(self._ages), request.serial
         self.trace_index[slot], self._tau_start[slot] = sequence.index, request.tau_start
         self.streamed[slot], self.endless[slot] = request.streamed, not request.stop_ids
+        self.speculates[slot], self.ngrams[slot] = request.speculate, request.ngrams
         self._stop_ids[slot] = [*request.stop_ids, *[FAILED] * (self._stop_ids.shape[1] - len(request.stop_ids))]
         penalised, reads = sampling.repetition_penalty != 1, request.logits_reader is not None
         self._wants[slot] = sampling.measure, penalised, sampling.attention_top, sampling.top_logprobs, reads
@@ -226,9 +236,12 @@ class Batch:
             sequence, length = self.sequences.pop(slot), self.length[slot]
             sequence.slot, sequence.tokens = None, self.tokens[slot, :length].copy()
             sequence.forced = self.tokens[slot, length : self.known[slot]].tolist()
+            sequence.request.drafted_tokens += int(self.drafted[slot])
+            sequence.request.accepted_tokens += int(self._accepted[slot])
             self.pages.replace(slot, 0, [])
             self.leader[slot] = slot
-        self.computed[slots], self.fork_at[slots] = 0, NEVER
+        self.computed[slots] = self.drafted[slots] = self._accepted[slots] = 0
+        self.fork_at[slots], self.speculates[slots], self.ngrams[slots] = NEVER, False, None
         self._epoch[slots] += 1
         self._free += slots
         self._forget_layout()
@@ -284,10 +297,11 @@ class Batch:
         self.event_at[slot] = min(due, self.max_length[slot])
 
     def _force(self, slot: int, tokens: list[int]) -> None:
-        """A pending step may have drawn the next token freely, so that position is taken back."""
-        if tokens := tokens[: self.max_length[slot] - self.known[slot]]:
-            self.tokens[slot, self.known[slot] : self.known[slot] + len(tokens)] = tokens
-            self.known[slot] += len(tokens)
+        """They come next, over any that were forced before. A pending step's free draw there is taken back."""
+        begin = self.length[slot]
+        if tokens := tokens[: self.max_length[slot] - begin]:
+            self.tokens[slot, begin : begin + len(tokens)] = tokens
+            self.known[slot] = max(self.known[slot], begin + len(tokens))
             self.computed[slot] = min(self.computed[slot], self.length[slot] - 1)
             self.pages.writable[slot] = 0
             self._epoch[slot] += 1

@@ -138,7 +138,7 @@ class EngineCore:
             self.scheduler.advance(scheduled)
         if previous:
             self._collect(previous)
-        if scheduled and self.overlap:
+        if scheduled and scheduled.can_overlap and self.overlap:
             self.scheduler.batch.defer(scheduled)
             self._pending = current
         elif scheduled:

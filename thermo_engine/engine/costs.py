@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from thermo_engine.checkpoint import ModelConfig
 
 
@@ -24,6 +27,16 @@ class CostModel:
             row=2 * weights / flops_per_second,
             row_and_key=4 * config.layers * config.heads * config.head_dim / flops_per_second,
         )
+
+    def step(self, rows: NDArray[np.int64], cached_tokens: float, length: float) -> NDArray[np.float64]:
+        """Steps with each number of `rows`, which attend to `length` tokens on average.
+
+        A kernel takes about as long as the slower of its reading and its arithmetic, and somewhat longer near the point
+        where they are equal.
+        """
+        attention = np.hypot(self.cached_token * cached_tokens, self.row_and_key * length * rows)
+        seconds: NDArray[np.float64] = np.hypot(self.weights, self.row * rows) + attention
+        return seconds
 
     def prefill(self, begin: float, end: float) -> float:
         """The arithmetic of a sequence's positions [begin, end)."""

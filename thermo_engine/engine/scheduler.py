@@ -9,6 +9,7 @@ import numpy as np
 from thermo_engine.engine.admission import Admission
 from thermo_engine.engine.batch import Batch, ScheduledStep
 from thermo_engine.engine.costs import CostModel
+from thermo_engine.engine.drafter import Drafter
 from thermo_engine.engine.pages import PagePool
 from thermo_engine.engine.sequence import Sequence
 from thermo_engine.kernels.step import Indices, SlotArrays
@@ -22,6 +23,7 @@ class Scheduler:
         self.batch = Batch(arrays, pool)
         self.waiting = Admission(self.batch, costs)
         self.step_tokens = step_tokens  # The most rows in a step for slots that have more than one token to compute.
+        self.drafter: Drafter | None = None
         self.preemptions = 0
 
     def schedule(self) -> ScheduledStep | None:
@@ -35,7 +37,12 @@ class Scheduler:
         copies: list[tuple[int, int]] = []
         for slot in self._oldest_first((end > batch.pages.writable) & (end > batch.computed)):
             self._make_room(slot, end, copies)
-        return batch.build_step(end, copies)
+        drafts = self.drafter and self.drafter.draft(end)
+        if drafts:
+            self._add_drafts(*drafts, end, copies)
+        if step := batch.build_step(end, copies):
+            step.can_overlap = not (drafts or (self.drafter and self.drafter.is_active))
+        return step
 
     def advance(self, step: ScheduledStep) -> None:
         """The step has been launched, so whatever runs after it will find its keys and values."""
@@ -96,6 +103,16 @@ class Scheduler:
                 return
             self._preempt(youngest)
             end[youngest] = 0
+
+    def _add_drafts(self, slots: Indices, counts: Indices, end: Indices, copies: list[tuple[int, int]]) -> None:
+        """No trace is preempted for them. Where no page is available, a chain ends with the slot's last page."""
+        batch, pages = self.batch, self.batch.pages
+        for index in (end[slots] + counts > pages.writable[slots]).nonzero()[0].tolist():
+            slot, count = int(slots[index]), int(counts[index])
+            if not pages.make_room(slot, int(batch.computed[slot]), int(end[slot]) + count, copies):
+                counts[index] = pages.writable[slot] - end[slot]
+        end[slots] += counts
+        batch.drafted[slots] += counts
 
     def _preempt(self, slot: int) -> None:
         """Its pages go to the prefix cache, so some may still be there when it resumes."""

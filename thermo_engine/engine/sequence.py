@@ -61,7 +61,11 @@ class Request:
     streamed: bool = False  # Whether the caller is sent each step's tokens, or only the finished traces.
     # Is given each run of positions that draws: the first position, its logits, and any attention entropy.
     logits_reader: Callable[[int, Any, Any], None] | None = None
+    speculate: bool = False
+    ngrams: Any = None  # The drafter's counts of this prompt and its traces.
     prefill_tokens: int = 0  # How many prompt positions have been computed.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     serial: int = field(default_factory=itertools.count().__next__)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from thermo_engine.api.config import EngineConfig
+from thermo_engine.api.config import EngineConfig, Speculate
 from thermo_engine.evaluation.problems import GradedTask
 from thermo_engine.tables import ColumnFlags
 
@@ -38,6 +38,7 @@ class Experiment(EngineConfig):
     repetition_penalty: float = 1.0
     max_tokens: int | None = None
     stop: str | Sequence[str] | None = None
+    speculate: Speculate = "auto"
     raw: bool = False
     system: str | None = None
     think: bool | None = None

@@ -90,7 +90,7 @@ def make_plan(experiment: Experiment) -> Plan:
     given: dict[str, Any] = {name: getattr(experiment, name) for name in _SETTINGS}
     if earlier and experiment.seed is None:
         given["seed"] = earlier.settings["seed"]
-    options = Options(**given, tau=grid.taus, n=experiment.n, vote="none")
+    options = Options(**given, tau=grid.taus, n=experiment.n, vote="none", speculate=experiment.speculate)
     seed = options.seed
     assert seed is not None
     problems = _problems(experiment, seed, options.raw, earlier)

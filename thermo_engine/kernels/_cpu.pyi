@@ -6,6 +6,25 @@ SIDE: int
 
 def instruction_sets() -> list[str]: ...
 
+class Ngrams:
+    @property
+    def nbytes(self) -> int: ...
+
+class NgramDrafter:
+    def learn_prompt(self, ngrams: Ngrams, prompt: ndarray, /) -> None: ...
+    def propose(
+        self,
+        ngrams: list[Ngrams],
+        tokens: ndarray,
+        slots: ndarray,
+        traces: ndarray,
+        lengths: ndarray,
+        limits: ndarray,
+        floor: float,
+        chances: ndarray,
+        /,
+    ) -> None: ...
+
 class Graph: ...
 
 class Cpu:

@@ -42,7 +42,7 @@ _NEUTRAL: dict[str, list[Any]] = {
 }
 _SAME_AS_OPTIONS = {
     *("tau", "tau_from", "n", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens", "stop"),
-    *("ignore_eos", "thinking_budget", "task", "vote", "early_stop"),
+    *("ignore_eos", "thinking_budget", "task", "vote", "early_stop", "early_stop_confidence", "speculate"),
 }
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
@@ -96,6 +96,8 @@ class Body(_Strict):
     task: str | None = None
     vote: str | None = None
     early_stop: str | None = None
+    early_stop_confidence: float | None = None
+    speculate: str | None = None
 
     @classmethod
     def parse(cls, data: bytes) -> Self:

@@ -31,7 +31,7 @@ class Completion:
         self._prompts: list[Prompt] = []
         self._jobs: list[Job] = []
         self._prompt_scores: dict[tuple[str, bytes], list[Scored]] = {}
-        self._generated = 0
+        self._generated = self._drafted = self._accepted = 0
 
     def prepare(self) -> None:
         """Raises whatever is the client's fault, so that it is known before a status is sent."""
@@ -108,6 +108,9 @@ class Completion:
                 if tokens and not self._generated:
                     self._metrics.first_token_seconds.observe(time.monotonic() - self._began)
                 self._generated += tokens
+                for usage in (event.usage for event in events if isinstance(event, Result)):
+                    self._drafted += usage.drafted_tokens
+                    self._accepted += usage.accepted_tokens
                 self._metrics.generated_tokens.inc(tokens)
                 yield events
 
@@ -133,4 +136,10 @@ class Completion:
 
     def _usage(self) -> Json:
         prompt = sum(len(job.tokens) for job in self._jobs)
-        return {"prompt_tokens": prompt, "completion_tokens": self._generated, "total_tokens": prompt + self._generated}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": self._generated,
+            "total_tokens": prompt + self._generated,
+            "drafted_tokens": self._drafted,
+            "accepted_tokens": self._accepted,
+        }

@@ -12,8 +12,6 @@ from thermo_engine.voting.rule import Pool, Vote, VoteRule
 
 EarlyStop = Literal["off", "exact", "confident"]
 
-POSTERIOR = 0.95
-
 
 class Election:
     """Trace i has τ `taus[i]` (a map's mean) and sample number `samples[i]`.
@@ -145,7 +143,7 @@ class Election:
         # With a steep β, the answer with the most traces need not be the one that is winning.
         if self._running.size == 0 and leader != count.winner:
             return False
-        needs = _convincing_votes(len(self.order))[count.plain.rival(leader).score]
+        needs = _convincing_votes(len(self.order), self._rule.stop_confidence)[count.plain.rival(leader).score]
         return count.plain.standing(leader).score + self._running.size >= needs
 
     def _why_it_won(self, count: Count) -> str:
@@ -175,7 +173,8 @@ class Election:
             return f"; only {read} finished"
         if count.locks(count.winner, Bloc(), 0):
             return f"; stopped after {read}, as the rest could not change the answer"
-        return f"; stopped after {read}, as the leader beats the runner-up with probability {POSTERIOR} or more"
+        sure = self._rule.stop_confidence
+        return f"; stopped after {read}, as the leader beats the runner-up with probability {sure:g} or more"
 
 
 class _Pools:
@@ -197,7 +196,7 @@ class _Pools:
 
 
 @lru_cache(maxsize=8)
-def _convincing_votes(n_traces: int) -> list[int]:
+def _convincing_votes(n_traces: int, confidence: float) -> list[int]:
     """Entry b is the fewest votes a with which a leader beats a runner-up that has b.
 
     Under Beta(a + 1, b + 1), the doubt P(p < ½) equals P(at most b heads in a + b + 1 tosses). One more toss changes
@@ -210,7 +209,7 @@ def _convincing_votes(n_traces: int) -> list[int]:
 
     table, a, doubt = [], 0, 0.5
     for b in range(n_traces // 2 + 1):
-        while doubt > 1 - POSTERIOR:
+        while doubt > 1 - confidence:
             doubt -= term(a + b + 1, b) / 2
             a += 1
         table.append(a)

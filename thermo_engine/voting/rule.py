@@ -10,6 +10,8 @@ from thermo_engine.errors import InputError
 Method = Literal["difficulty", "majority"]
 Route = Literal["easy", "hard"]
 
+MAX_STOP_CONFIDENCE = 0.999999  # Nearer 1, rounding would decide. For certainty there is `exact`.
+
 
 @dataclass(frozen=True)
 class VoteRule:
@@ -23,6 +25,7 @@ class VoteRule:
     theta: float = 0.4
     beta: float = 1.25
     low: int | None = None
+    stop_confidence: float = 0.95  # How sure a `confident` early stop must be that the leader beats the runner-up.
 
     def __post_init__(self) -> None:
         if self.method not in ("difficulty", "majority"):
@@ -33,6 +36,11 @@ class VoteRule:
             raise InputError(f"--beta must be a finite number, such as 1.25, not {self.beta!r}")
         if self.low is not None and not (_is_finite(self.low) and isinstance(self.low, Integral) and self.low >= 1):
             raise InputError(f"--low is how many τ count as low, a whole number from 1 up, not {self.low!r}")
+        if not _is_finite(self.stop_confidence) or not 0.5 < self.stop_confidence <= MAX_STOP_CONFIDENCE:
+            raise InputError(
+                f"--early-stop-confidence is a probability above 0.5 and at most {MAX_STOP_CONFIDENCE}, such as 0.95, "
+                f"not {self.stop_confidence!r}"
+            )
 
 
 def _is_finite(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Several workers behind the part of `Host` that commands use. Ray places, feeds, restarts and retries them."""
+"""Several workers behind the part of `EngineClient` that commands use. Ray places, restarts and retries them."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,0 +1,93 @@
+"""Speculation: which traces get drafts in a step, and how many. The guesses come from csrc/drafter.h. No tensors.
+
+A draft is one more row. Its position draws with its own random numbers, as it would have, and the draft stands only if
+it equals the draw before it. So drafts change how many steps a trace takes, and never a token.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from thermo_engine.engine.batch import Batch
+from thermo_engine.engine.costs import CostModel
+from thermo_engine.kernels.step import Floats, Indices
+
+MAX_DRAFTS = 7
+_MIN_CHANCE, _MAX_FLOOR = 0.03, 0.9  # No draft is made below the first, and none is sought if it must beat the second.
+_HOST_SECONDS, _HOST_SECONDS_PER_TRACE = 150e-6, 4e-6  # What drafting adds to a step, and about what the rest takes.
+_ALLOWED_LOSS, _MAX_PAUSE = 0.01, 32  # While drafting does not pay, it is tried seldom enough to cost only this share.
+
+
+class Drafter:
+    """Spends rows on drafts where that gives the most tokens a second, by the cost model."""
+
+    def __init__(self, batch: Batch, costs: CostModel, overlap: bool) -> None:
+        """With `overlap`, drafting also costs the host's whole time, since it needs the last step's tokens."""
+        from thermo_engine.kernels import _cpu
+
+        self._batch, self._costs, self._overlap = batch, costs, overlap
+        self._new_ngrams, self._native = _cpu.Ngrams, _cpu.NgramDrafter()
+        self._gain = 0.0  # Recent steps' expected tokens a second over those with no drafts, less 1.
+        self._pause = 0  # Steps until it tries again.
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it will want to draft in the next step."""
+        return not self._pause and bool(self._batch.speculates.any())
+
+    def draft(self, end: Indices) -> tuple[Indices, Indices] | None:
+        """Writes drafts into the batch's tokens, for a step that computes up to `end`. Returns the slots and counts."""
+        if self._pause:
+            self._pause -= 1
+            return None
+        batch, costs = self._batch, self._costs
+        # A trace can take drafts if this step draws its next token, freely and on a row of its own.
+        draws_next = (end == batch.length) & (end == batch.known) & (end > batch.computed)
+        slots = (batch.speculates & draws_next & (batch.layout.group_sizes == 1)).nonzero()[0]
+        if not len(slots):
+            if self._overlap and not (end > batch.known).any():  # It is not for want of a pending step's tokens.
+                self._pause = _MAX_PAUSE // 8
+            return None
+        rows, length = int((end - batch.computed).sum()), int(end[slots].sum()) / len(slots)
+        cached = batch.pages.pool.in_use * batch.pages.pool.page_size
+        seconds = costs.step(
+            rows + np.arange(max(batch.size - rows, 1) + 1), cached, length
+        )  # By the number of drafts.
+        plain, host = float(seconds[0]), _HOST_SECONDS + _HOST_SECONDS_PER_TRACE * len(slots)
+        # A draft pays if its chance is above the tokens that its row's time would make otherwise.
+        floor = (float(seconds[1]) / plain - 1) * len(slots)
+        if floor > _MAX_FLOOR or rows >= batch.size:
+            self._pause = _MAX_PAUSE // 4
+            return None
+
+        chances = self.propose(slots, max(floor, _MIN_CHANCE))
+        best = -np.sort(-chances[chances > 0])[: len(seconds) - 1]
+        host *= 1 + self._overlap
+        rates = np.append(len(slots), len(slots) + best.cumsum()) / (seconds[: len(best) + 1] + host)
+        count = int(rates.argmax())
+        self._gain += 0.1 * (float(rates[count]) * plain / len(slots) - 1 - self._gain)
+        if self._gain < 0:
+            self._pause = min(int(host / plain / _ALLOWED_LOSS), _MAX_PAUSE)
+        if not count:
+            return None
+        # Chances fall along a chain, so the best of them are a first part of each. Ties must not pass the count.
+        chosen = chances >= best[count - 1] if count == len(best) else chances > best[count]
+        return slots, chosen.sum(axis=1)
+
+    def propose(self, slots: Indices, floor: float) -> Floats:
+        """Returns [slots, MAX_DRAFTS]: the chance that each draft stands, with all before it, or 0 for no draft."""
+        batch, chances = self._batch, np.empty((len(slots), MAX_DRAFTS), np.float32)
+        if None in (ngrams := batch.ngrams[slots].tolist()):
+            ngrams = [self._ngrams_of(slot) for slot in slots.tolist()]
+        limits = np.minimum(batch.event_at[slots] - 1 - batch.length[slots], MAX_DRAFTS)
+        self._native.propose(ngrams, batch.tokens, slots, batch.trace_index, batch.length, limits, floor, chances)
+        return chances
+
+    def _ngrams_of(self, slot: int) -> Any:
+        """Each request has its own counts, so no caller's text can reach another's drafts."""
+        request = self._batch.sequences[slot].request
+        if request.ngrams is None:
+            request.ngrams = self._new_ngrams()
+            self._native.learn_prompt(request.ngrams, request.prompt)
+        self._batch.ngrams[slot] = request.ngrams
+        return request.ngrams
