@@ -303,9 +303,11 @@ class Cpu {
 }  // namespace
 
 void bind_drafter(py::module_& module);
+void bind_worklist(py::module_& module);
 
 PYBIND11_MODULE(_cpu, module) {
   bind_drafter(module);
+  bind_worklist(module);
   module.attr("SIDE") = kSide;
   module.def("instruction_sets", [] {
     std::vector<std::string> names;

@@ -22,6 +22,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import count_nonzero  # Four times as quick as `any`.
 from numpy.typing import NDArray
 
 from thermo_engine.engine.pages import PagePool, PageTables
@@ -93,7 +94,7 @@ class Batch:
         self.drafted, self._accepted = np.zeros((2, size), np.int64)
         self._arrays, self._free, self._ages = arrays, list(reversed(range(size))), itertools.count()
         self._tau_start = np.zeros(size, np.int64)
-        self._stop_ids = np.full((size, 1), FAILED)  # Padded with FAILED, which also ends a trace.
+        self._stop_ids: list[Indices] = []  # Each slot's first stop token, its second, and so on, or FAILED.
         self._wants = np.zeros((size, 5), np.int64)  # The last five fields of `_Layout`.
         self._epoch = np.zeros(size, np.int64)  # Raised to void a slot's draws in a step that is still pending.
 
@@ -102,22 +103,31 @@ class Batch:
     def build_step(self, end: Indices, copies: list[tuple[int, int]]) -> ScheduledStep | None:
         """The step that computes each leader up to `end`, or None if that is nothing."""
         layout = self.layout
-        begins = self.computed[layout.leaders]
-        counts = end[layout.leaders] - begins
-        row_slots, row_positions = layout.leaders.repeat(counts), ranges(begins, counts)
+        row_slots, row_positions = layout.leaders, self.computed[layout.leaders]
+        if count_nonzero((counts := end[row_slots] - row_positions) != 1):  # In most steps each has exactly one row.
+            row_slots, row_positions = row_slots.repeat(counts), ranges(row_positions, counts)
         if not len(row_slots):
             return None
-        outputs = (row_positions + 1 >= self.length[row_slots]).nonzero()[0]
+        positions = row_positions + 1
+        outputs = (positions >= self.length[row_slots]).nonzero()[0]
         slots = leaders = row_slots[outputs]
-        draw_outputs, positions = np.arange(len(outputs)), row_positions[outputs] + 1
+        draw_outputs, positions = np.arange(len(outputs)), positions[outputs]
         readings = [self._reading(slot, leaders, positions) for slot in layout.readers if slot in leaders]
         if len(layout.followers):  # A leader with followers has at most one output, and all of them draw from it.
             slots = layout.running.repeat(np.bincount(leaders, minlength=self.size)[self.leader[layout.running]])
             draw_outputs = draw_outputs.repeat(layout.group_sizes[leaders])
             leaders, positions = leaders[draw_outputs], positions[draw_outputs]
 
-        forced = np.where(positions < self.known[slots], self.tokens[slots, positions], NOT_FORCED)
-        table = np.array((draw_outputs, slots, leaders, positions, forced), np.int32).T.copy()
+        table = np.empty((len(slots), 5), np.int32)
+        table[:, 0], table[:, 1], table[:, 2], table[:, 3], table[:, 4] = (
+            draw_outputs,
+            slots,
+            leaders,
+            positions,
+            NOT_FORCED,
+        )
+        if len(forced := (positions < self.known[slots]).nonzero()[0]):
+            table[forced, 4] = self.tokens[slots[forced], positions[forced]]
         gains = (row_positions >= self._tau_start[row_slots]).astype(np.float32)
         attention_top = layout.attention_top if len(outputs) else 0
         return ScheduledStep(
@@ -141,9 +151,15 @@ class Batch:
     def accept(self, step: ScheduledStep, tokens: Indices) -> tuple[Indices, list[Sequence]]:
         """Takes the tokens that the step drew. Returns the draws that were kept, and the traces that have finished."""
         slots, positions = step.slots, step.positions
-        stops = (self._stop_ids[slots] == tokens[:, None]).any(axis=1)
+        stops = tokens == FAILED
+        for stop_ids in self._stop_ids:
+            stops |= tokens == stop_ids[slots]
         in_chain = slots[1:] == slots[:-1]
-        valid = self._verify(step, tokens, stops, in_chain) if in_chain.any() else self._epoch[slots] == step.epochs
+        valid = (
+            self._verify(step, tokens, stops, in_chain)
+            if count_nonzero(in_chain)
+            else self._epoch[slots] == step.epochs
+        )
         kept = valid.nonzero()[0]
         if len(kept) < len(slots):
             slots, positions, tokens, stops = slots[kept], positions[kept], tokens[kept], stops[kept]
@@ -164,16 +180,18 @@ class Batch:
 
         So a chain is kept up to its first draw that differs from the guess or stops, and the rest is taken back.
         """
-        slots, positions, has_next = step.slots, step.positions, np.append(in_chain, False)
-        first_of_chain = np.maximum.accumulate(np.where(np.append(False, in_chain), 0, np.arange(len(slots))))
+        slots, positions, has_next = step.slots, step.positions, np.concatenate((in_chain, [False]))
+        first_of_chain = np.arange(len(slots)) - (positions - self.length[slots])
         breaks = stops | (tokens != self.tokens[slots, positions])
         breaks_before = breaks.cumsum() - breaks
-        stands: Mask = (breaks_before == breaks_before[first_of_chain]) & (self._epoch[slots] == step.epochs)
+        stands: Mask = (breaks_before == breaks_before.take(first_of_chain, mode="clip")) & (
+            self._epoch[slots] == step.epochs
+        )
         cut_short, on_draft = stands & breaks & has_next, has_next & (positions >= self.known[slots])
         self.computed[slots[cut_short]] = positions[cut_short]
         self._accepted += np.bincount(slots[stands & ~breaks & on_draft], minlength=self.size)
         # A draft's NaN can reach the rows before it, as 0 × NaN. So such a failed draw is made again, with no drafts.
-        if (doubtful := cut_short & on_draft & (tokens == FAILED)).any():
+        if count_nonzero(doubtful := cut_short & on_draft & (tokens == FAILED)):
             self.computed[slots[doubtful]] -= 1
             self.speculates[slots[doubtful]] = stands[doubtful] = False
         return stands
@@ -205,7 +223,7 @@ class Batch:
         slot = sequence.slot = self._free.pop()
         length, max_length = len(sequence.tokens), len(request.prompt) + request.max_tokens
         self.sequences[slot] = sequence
-        self._widen(max_length, len(request.stop_ids) + 1)
+        self._widen(max_length, len(request.stop_ids))
         self.tokens[slot, :length], sequence.tokens = sequence.tokens, request.prompt
         self.prompt_length[slot], self.max_length[slot] = len(request.prompt), max_length
         self.length[slot] = self.known[slot] = length
@@ -213,7 +231,10 @@ class Batch:
         self.trace_index[slot], self._tau_start[slot] = sequence.index, request.tau_start
         self.streamed[slot], self.endless[slot] = request.streamed, not request.stop_ids
         self.speculates[slot], self.ngrams[slot] = request.speculate, request.ngrams
-        self._stop_ids[slot] = [*request.stop_ids, *[FAILED] * (self._stop_ids.shape[1] - len(request.stop_ids))]
+        for column, stop_id in zip(
+            self._stop_ids, itertools.chain(request.stop_ids, itertools.repeat(FAILED)), strict=False
+        ):
+            column[slot] = stop_id
         penalised, reads = sampling.repetition_penalty != 1, request.logits_reader is not None
         self._wants[slot] = sampling.measure, penalised, sampling.attention_top, sampling.top_logprobs, reads
 
@@ -248,7 +269,7 @@ class Batch:
 
     def fork_where_tau_starts(self) -> None:
         """A row cannot be shared past the first position at which its traces have different τ."""
-        if not (reached := self.computed >= self.fork_at).any():
+        if not count_nonzero(reached := self.computed >= self.fork_at):
             return
         self.fork_at[reached] = NEVER
         due = self.layout.followers[reached[self.leader[self.layout.followers]]]
@@ -320,8 +341,7 @@ class Batch:
             wider, used = np.zeros((self.size, max(tokens, 2 * width)), np.int32), list(self.sequences)
             wider[used, :width] = self.tokens[used]
             self.tokens = wider
-        if (more := stop_ids - self._stop_ids.shape[1]) > 0:
-            self._stop_ids = np.pad(self._stop_ids, [(0, 0), (0, more)], constant_values=FAILED)
+        self._stop_ids += [np.full(self.size, FAILED) for _ in range(stop_ids - len(self._stop_ids))]
 
     def _forget_layout(self) -> None:
         vars(self).pop("layout", None)

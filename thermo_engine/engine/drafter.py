@@ -14,7 +14,8 @@ from thermo_engine.kernels.step import Floats, Indices
 
 MAX_DRAFTS = 7
 _MIN_CHANCE, _MAX_FLOOR = 0.03, 0.9  # No draft is made below the first, and none is sought if it must beat the second.
-_HOST_SECONDS, _HOST_SECONDS_PER_TRACE = 150e-6, 4e-6  # What drafting adds to a step, and about what the rest takes.
+# The host's seconds for any step, and what drafting adds to them: once, and for each trace.
+_HOST, _HOST_FOR_DRAFTS, _HOST_FOR_EACH = 250e-6, 150e-6, 3e-6
 _ALLOWED_LOSS, _MAX_PAUSE = 0.01, 32  # While drafting does not pay, it is tried seldom enough to cost only this share.
 
 
@@ -27,52 +28,54 @@ class Drafter:
 
         self._batch, self._costs, self._overlap = batch, costs, overlap
         self._new_ngrams, self._native = _cpu.Ngrams, _cpu.NgramDrafter()
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets whether drafting has paid, since the next traces may be of another kind."""
         self._gain = 0.0  # Recent steps' expected tokens a second over those with no drafts, less 1.
+        self._losses = 0  # How many tries in a row have left that below 0.
         self._pause = 0  # Steps until it tries again.
 
     @property
     def is_active(self) -> bool:
         """Whether it will want to draft in the next step."""
-        return not self._pause and bool(self._batch.speculates.any())
+        return not self._pause and np.count_nonzero(self._batch.speculates) > 0
 
     def draft(self, end: Indices) -> tuple[Indices, Indices] | None:
         """Writes drafts into the batch's tokens, for a step that computes up to `end`. Returns the slots and counts."""
-        if self._pause:
-            self._pause -= 1
+        batch, pool = self._batch, self._batch.pages.pool
+        if not self.is_active:
+            self._pause = max(self._pause - 1, 0)
             return None
-        batch, costs = self._batch, self._costs
         # A trace can take drafts if this step draws its next token, freely and on a row of its own.
         draws_next = (end == batch.length) & (end == batch.known) & (end > batch.computed)
         slots = (batch.speculates & draws_next & (batch.layout.group_sizes == 1)).nonzero()[0]
-        if not len(slots):
-            if self._overlap and not (end > batch.known).any():  # It is not for want of a pending step's tokens.
+        if not (traces := len(slots)):
+            if self._overlap and not np.count_nonzero(end > batch.known):  # No trace waits for a pending token.
                 self._pause = _MAX_PAUSE // 8
             return None
-        rows, length = int((end - batch.computed).sum()), int(end[slots].sum()) / len(slots)
-        cached = batch.pages.pool.in_use * batch.pages.pool.page_size
-        seconds = costs.step(
-            rows + np.arange(max(batch.size - rows, 1) + 1), cached, length
-        )  # By the number of drafts.
-        plain, host = float(seconds[0]), _HOST_SECONDS + _HOST_SECONDS_PER_TRACE * len(slots)
+
+        rows, length = int((end - batch.computed).sum()), int(end[slots].sum()) / traces
+        max_drafts = min(batch.size - rows, MAX_DRAFTS * traces)
+        device = self._costs.step(rows + np.arange(max(max_drafts, 1) + 1), pool.in_use * pool.page_size, length)
+        plain = max(float(device[0]), _HOST) if self._overlap else float(device[0]) + _HOST
+        seconds = device + (_HOST + _HOST_FOR_DRAFTS + _HOST_FOR_EACH * traces)  # By the number of drafts.
+        overhead = float(seconds[0]) / plain - 1
         # A draft pays if its chance is above the tokens that its row's time would make otherwise.
-        floor = (float(seconds[1]) / plain - 1) * len(slots)
-        if floor > _MAX_FLOOR or rows >= batch.size:
-            self._pause = _MAX_PAUSE // 4
+        floor = float(seconds[1] - seconds[0]) / plain * traces
+        if floor + overhead > _MAX_FLOOR or max_drafts <= 0:
+            self._pause = _MAX_PAUSE // 2
             return None
 
         chances = self.propose(slots, max(floor, _MIN_CHANCE))
-        best = -np.sort(-chances[chances > 0])[: len(seconds) - 1]
-        host *= 1 + self._overlap
-        rates = np.append(len(slots), len(slots) + best.cumsum()) / (seconds[: len(best) + 1] + host)
+        best = np.sort(chances[chances > 0])[::-1]
+        rates = (traces + np.concatenate(([0], best[:max_drafts])).cumsum()) / seconds[: len(best) + 1]
         count = int(rates.argmax())
-        self._gain += 0.1 * (float(rates[count]) * plain / len(slots) - 1 - self._gain)
-        if self._gain < 0:
-            self._pause = min(int(host / plain / _ALLOWED_LOSS), _MAX_PAUSE)
-        if not count:
-            return None
-        # Chances fall along a chain, so the best of them are a first part of each. Ties must not pass the count.
-        chosen = chances >= best[count - 1] if count == len(best) else chances > best[count]
-        return slots, chosen.sum(axis=1)
+        self._gain += 0.1 * (float(rates[count]) * plain / traces - 1 - self._gain)
+        self._losses = self._losses + 1 if self._gain < 0 else 0
+        self._pause = min(self._losses // 2, int(overhead / _ALLOWED_LOSS), _MAX_PAUSE)
+        # Chances fall along a chain, so the best of them are a first part of each.
+        return (slots, (chances > (best[count] if count < len(best) else 0)).sum(axis=1)) if count else None
 
     def propose(self, slots: Indices, floor: float) -> Floats:
         """Returns [slots, MAX_DRAFTS]: the chance that each draft stands, with all before it, or 0 for no draft."""

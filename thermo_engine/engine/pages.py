@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from thermo_engine.kernels.step import SlotArrays
+from thermo_engine.kernels.step import Indices, SlotArrays
 
 
 class PagePool:
@@ -124,6 +124,12 @@ class PageTables:
         self._write(slot, first, pages)
         self.writable[slot] = (first + len(pages)) * pool.page_size
         return True
+
+    def extend(self, slots: Indices) -> None:
+        """Gives one more page to each of these slots, whose last pages are their own. So many are available."""
+        self._arrays.tables[slots, self.counts[slots]] = [self.pool.allocate() for _ in range(len(slots))]
+        self.counts[slots] += 1
+        self.writable[slots] += self.pool.page_size
 
     def share(self, source: int, target: int, positions: int) -> None:
         """The target takes the source's pages for its first `positions`."""

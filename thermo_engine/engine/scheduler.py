@@ -33,13 +33,14 @@ class Scheduler:
         computing = batch.layout.computing
         end = np.minimum(batch.computed + computing, batch.max_length - 1)  # The last token is never computed.
         np.maximum(end, batch.computed, out=end)
-        self._catch_up(self._oldest_first(computing & (batch.known > end)), end)
+        if len(behind := (computing & (batch.known > end)).nonzero()[0]):
+            self._catch_up(self._oldest_first(behind), end)
         copies: list[tuple[int, int]] = []
-        for slot in self._oldest_first((end > batch.pages.writable) & (end > batch.computed)):
+        for slot in self._short_of_pages(end):
             self._make_room(slot, end, copies)
         drafts = self.drafter and self.drafter.draft(end)
         if drafts:
-            self._add_drafts(*drafts, end, copies)
+            self._add_drafts(*drafts, end)
         if step := batch.build_step(end, copies):
             step.can_overlap = not (drafts or (self.drafter and self.drafter.is_active))
         return step
@@ -58,6 +59,8 @@ class Scheduler:
         """They have their finish reasons. Any that was waiting is dropped when it reaches the head of its queue."""
         self.batch.remove([sequence.slot for sequence in sequences if sequence.slot is not None])
         self.waiting.learn(sequences)
+        if self.drafter and not self.batch.sequences:
+            self.drafter.reset()
 
     def _catch_up(self, slots: list[int], end: Indices) -> None:
         """Shares out `step_tokens` among the slots that have several known tokens left to compute."""
@@ -93,6 +96,17 @@ class Scheduler:
         for key, page in zip(keys, batch.pages.of(slot, begin // size), strict=False):
             self.pool.remember(key, page)
 
+    def _short_of_pages(self, end: Indices) -> list[int]:
+        """Those that have simply filled their last page get the next at once. Returns the others, oldest first."""
+        batch, pages = self.batch, self.batch.pages
+        if not len(slots := ((end > pages.writable) & (end > batch.computed)).nonzero()[0]):
+            return []
+        simple = (pages.writable[slots] > 0) & (end[slots] <= pages.writable[slots] + self.pool.page_size)
+        if len(slots) <= self.pool.available:
+            pages.extend(slots[simple])
+            slots = slots[~simple]
+        return self._oldest_first(slots)
+
     def _make_room(self, slot: int, end: Indices, copies: list[tuple[int, int]]) -> None:
         """Gets it pages up to its end, from younger traces if need be. If it is the youngest, it sits this step out."""
         batch = self.batch
@@ -104,13 +118,12 @@ class Scheduler:
             self._preempt(youngest)
             end[youngest] = 0
 
-    def _add_drafts(self, slots: Indices, counts: Indices, end: Indices, copies: list[tuple[int, int]]) -> None:
+    def _add_drafts(self, slots: Indices, counts: Indices, end: Indices) -> None:
         """No trace is preempted for them. Where no page is available, a chain ends with the slot's last page."""
         batch, pages = self.batch, self.batch.pages
-        for index in (end[slots] + counts > pages.writable[slots]).nonzero()[0].tolist():
-            slot, count = int(slots[index]), int(counts[index])
-            if not pages.make_room(slot, int(batch.computed[slot]), int(end[slot]) + count, copies):
-                counts[index] = pages.writable[slot] - end[slot]
+        short = (end[slots] + counts > pages.writable[slots]).nonzero()[0]
+        pages.extend(slots[short[: self.pool.available]])
+        counts = np.minimum(counts, pages.writable[slots] - end[slots])
         end[slots] += counts
         batch.drafted[slots] += counts
 
@@ -122,7 +135,6 @@ class Scheduler:
         self.waiting.add([sequence], first=True)
         self.preemptions += 1
 
-    def _oldest_first(self, chosen: np.ndarray) -> list[int]:
-        slots = chosen.nonzero()[0]
-        ordered: list[int] = (slots[self.batch.age[slots].argsort()] if len(slots) > 1 else slots).tolist()
+    def _oldest_first(self, slots: Indices) -> list[int]:
+        ordered: list[int] = slots[self.batch.age[slots].argsort()].tolist()
         return ordered

@@ -5,6 +5,9 @@ from numpy import ndarray
 SIDE: int
 
 def instruction_sets() -> list[str]: ...
+def list_tiles(
+    positions: ndarray, slots: ndarray, tables: ndarray, page: int, chunk: int, narrow: int, wide: int, out: ndarray, /
+) -> tuple[int, int]: ...
 
 class Ngrams:
     @property

@@ -64,7 +64,7 @@ class DeviceState:
 
     def _send_settings(self) -> None:
         host = self.host
-        if len(new := np.flatnonzero(~host.settings_sent)):
+        if len(new := (~host.settings_sent).nonzero()[0]):
             arrays = new, host.taus[:, new], host.integers[new], host.reals[new]
             slots, taus, integers, reals = StagingBuffer(arrays, self._device).tensors
             self.taus[:, slots], self.integers[slots], self.reals[slots] = taus, integers, reals
@@ -72,7 +72,7 @@ class DeviceState:
 
     def _send_pages(self) -> None:
         host = self.host
-        if len(grown := np.flatnonzero(host.pages_sent < host.page_counts)):
+        if len(grown := (host.pages_sent < host.page_counts).nonzero()[0]):
             counts = host.page_counts[grown] - host.pages_sent[grown]
             entries = grown.repeat(counts), ranges(host.pages_sent[grown], counts)
             slots, places, pages = upload(np.array([*entries, host.tables[entries]], np.int32), self._device)
