@@ -101,7 +101,7 @@ class Bench:
         for spread, top_k in ((1, 0), (3, 0), (6, 0), (3, 20)):
             logits = spread * torch.randn(self.traces, self.config.vocab, device=self.device)
             slots = SlotArrays(self.traces, 1, 1, 1)
-            slots.integers[:], slots.reals[:] = [(7919 * i, top_k) for i in range(self.traces)], (0.8, 0.95, 0, 1)
+            slots.integers[:, :2], slots.reals[:, :2] = [(7919 * i, top_k) for i in range(self.traces)], (0.8, 0.95)
             draws = Draws(np.array([(i, i, i, 0, NOT_FORCED) for i in range(self.traces)], np.int32))
             state = self.backend.new_state(slots, self.config, 1)
             sample = partial(self.backend.sample, logits, draws, state, state.sampled[: self.traces])

@@ -35,6 +35,10 @@ def fill_with_tokens(*arguments: Any) -> None:
     _sampled.append((time.perf_counter(), len(out)))
 
 
+def nothing(*arguments: object, **settings: object) -> None:
+    """Quicker than a mock, whose time would be counted."""
+
+
 class IdleKernels:
     """Takes the place of the C++ kernels."""
 
@@ -45,14 +49,14 @@ class IdleKernels:
         compute()
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        return lambda *_: None
+        return nothing
 
 
 def leave_out_kernels(backend: str) -> None:
     if backend == "cpu":
         mock.patch("thermo_engine.kernels._cpu.Cpu", IdleKernels).start()
         mock.patch("thermo_engine.kernels.cpu.CpuBackend.max_traces", 1024).start()
-        mock.patch("thermo_engine.kernels.cpu.CpuBackend.copy_pages", lambda *_: None).start()
+        mock.patch("thermo_engine.kernels.cpu.CpuBackend.copy_pages", nothing).start()
         return
     os.environ["TRITON_INTERPRET"] = "1"
     from thermo_engine.kernels.gpu.backend import GRAPH_SIZES, TritonBackend
@@ -64,9 +68,9 @@ def leave_out_kernels(backend: str) -> None:
     def linear(_: object, x: Any, matrix: Any, out: Any = None) -> Any:
         return x.new_empty(len(x), len(matrix[0])) if out is None else out
 
-    mock.patch("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None).start()
+    mock.patch("triton.runtime.interpreter.InterpretedFunction.run", nothing).start()
     stand_ins: dict[str, Any] = {"capture": capture, "linear": linear, "sample": fill_with_tokens}
-    stand_ins["copy_pages"] = lambda *_: None
+    stand_ins["copy_pages"] = nothing
     mock.patch.multiple(TritonBackend, graph_sizes=GRAPH_SIZES, **stand_ins).start()
 
 

@@ -47,9 +47,13 @@ void check_draw(const SampleArgs& args, const Draw& draw, int64_t outputs, int64
   require(all_below(&draw.slot, 1, slots) && all_below(&draw.leader, 1, slots), "a draw names no slot");
   const SlotReals& x = args.reals[draw.slot];
   require(x.temperature >= 0 && x.temperature < 1e30f && x.top_p >= 0 && x.min_p >= 0 && x.min_p <= 1 &&
-              x.penalty > 0 && x.penalty < kInfinity,
+              x.repetition > 0 && x.repetition < kInfinity && std::fabs(x.presence) + std::fabs(x.frequency) < 1e9f,
           "a draw's settings are out of range");
-  if (x.penalty == 1) return;
+  const Bias* const biases = args.biases + draw.slot * args.max_biases;
+  for (const Bias* bias = biases; bias < biases + args.max_biases && bias->end; ++bias) {
+    require(bias->token >= 0 && bias->token < args.vocab && std::fabs(bias->amount) < 1e31f, "a bias is out of range");
+  }
+  if (!x.has_penalty()) return;
   require(0 <= draw.position && draw.position <= args.width * kSide, "a position lies outside its page table");
   require(all_below(args.tables + draw.leader * args.width, ceil_div(draw.position, kSide), pages),
           "a page number lies outside the cache");
@@ -99,19 +103,24 @@ class Cpu {
   }
 
   void store_tokens(py::handle tokens_in, py::handle positions_in, py::handle slots_in, py::handle tables_in,
-                    py::handle sampled_in, py::handle cached_in) {
+                    py::handle gains_in, py::handle reals_in, py::handle sampled_in, py::handle cached_in) {
     const CheckedRows rows(positions_in, slots_in, tables_in);
     const Array<int32_t> tokens("tokens", tokens_in, {rows.all.count}), cached("cached", cached_in, {kAny, kSide});
     const ConstFloats sampled("sampled", sampled_in, {kAny, kFields<Sampled, float>});
-    launch("store_tokens", tokens[0], {tokens_in, positions_in, slots_in, tables_in, sampled_in, cached_in},
-           [rows, tokens = tokens.data(), cached = cached.data(), pages = cached[0], draws = sampled[0],
+    const Floats gains("gains", gains_in, {tokens[0]});
+    const ConstFloats reals("reals", reals_in, {rows.slots, kFields<SlotReals, float>});
+    launch("store_tokens", tokens[0],
+           {tokens_in, positions_in, slots_in, tables_in, gains_in, reals_in, sampled_in, cached_in},
+           [rows, gains = gains.data(), reals = reinterpret_cast<const SlotReals*>(reals.data()),
+            tokens = tokens.data(), cached = cached.data(), pages = cached[0], draws = sampled[0],
             sampled = reinterpret_cast<const Sampled*>(sampled.data())](Pool&, int64_t count) {
              const Rows checked = rows.writing(count, pages);
              for (int64_t row = 0; row < count; ++row) {
                if (tokens[row] < 0) {
                  require(~tokens[row] < draws, "a token names a draw that was not made");
-                 const float token = sampled[~tokens[row]].token;
-                 tokens[row] = token >= 0 && token < kMaxVocab ? token : 0;
+                 const Sampled& drawn = sampled[~tokens[row]];
+                 tokens[row] = drawn.token >= 0 && drawn.token < kMaxVocab ? drawn.token : 0;
+                 if (drawn.entropy <= reals[checked.slots[row]].gate) gains[row] = 0;
                }
                cached[checked.page(row) * kSide + checked.positions[row] % kSide] = tokens[row];
              }
@@ -208,20 +217,24 @@ class Cpu {
   }
 
   void sample(py::handle logits_in, py::handle draws_in, py::handle integers_in, py::handle reals_in,
-              py::handle tables_in, py::handle cached_in, bool measure, py::handle out_in) {
+              py::handle biases_in, py::handle tables_in, py::handle cached_in, bool measure, py::handle out_in) {
     const ConstFloats logits("logits", logits_in, {kAny, kAny});
     const Indices draws("draws", draws_in, {kAny, kFields<Draw, int32_t>});
     const Indices tables("tables", tables_in, {kAny, kAny}), cached("cached", cached_in, {kAny, kSide});
     const Array<const int64_t> integers("integers", integers_in, {tables[0], kFields<SlotIntegers, int64_t>});
     const ConstFloats reals("reals", reals_in, {tables[0], kFields<SlotReals, float>});
+    const ConstFloats biases("biases", biases_in, {tables[0], kAny, kFields<Bias, float>});
+    require(biases[1] > 0, "there is no room for a bias");
     const Floats out("out", out_in, {draws[0], kFields<Sampled, float>});
     const SampleArgs args{draws[0],
                           logits[1],
                           tables[1],
+                          biases[1],
                           logits.data(),
                           reinterpret_cast<const Draw*>(draws.data()),
                           reinterpret_cast<const SlotIntegers*>(integers.data()),
                           reinterpret_cast<const SlotReals*>(reals.data()),
+                          reinterpret_cast<const Bias*>(biases.data()),
                           tables.data(),
                           cached.data(),
                           measure,

@@ -115,26 +115,32 @@ struct AttentionArgs {
   float* entropy;      // [rows, heads], or null
 };
 
-// A row of the table of draws, of `SlotArrays.integers`, of `SlotArrays.reals` and of the sampler's output.
+// A row of the table of draws, of the `integers`, `reals` and `biases` of `SlotArrays`, and of the sampler's output.
 struct Draw {
   int32_t output, slot, leader, position, forced;
 };
 struct SlotIntegers {
-  int64_t rng_key, top_k;
+  int64_t rng_key, top_k, prompt_length;
 };
 struct SlotReals {
-  float temperature, top_p, min_p, penalty;
+  float temperature, top_p, min_p, repetition, presence, frequency, gate;
+
+  bool has_penalty() const { return repetition != 1 || presence != 0 || frequency != 0; }
+};
+struct Bias {
+  float token, amount, end;
 };
 struct Sampled {
   float token, logprob, entropy;
 };
 
 struct SampleArgs {
-  int64_t count, vocab, width;
+  int64_t count, vocab, width, max_biases;
   const float* logits;  // [outputs, vocab]
   const Draw* draws;
   const SlotIntegers* integers;
   const SlotReals* reals;
+  const Bias* biases;            // [slots, max_biases]
   const int32_t* tables;         // [slots, width]
   const int32_t* cached_tokens;  // [pages, kSide]
   bool measure;

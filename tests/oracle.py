@@ -23,15 +23,20 @@ def papers_recipe(model, tau):
 
 
 @contextlib.contextmanager
-def scaled_queries(model, tau, start):
-    """A [layers, heads] map, by dividing the queries from position `start` on, after their norm and RoPE."""
+def scaled_queries(model, tau, start, gains=None):
+    """A [layers, heads] map, by dividing the queries from position `start` on, after their norm and RoPE.
+
+    `gains` has one for each position.
+    """
     tau = torch.as_tensor(tau, dtype=torch.float32).expand(
         model.config.num_hidden_layers, model.config.num_attention_heads
     )
 
     def attention(module, query, key, value, attention_mask, scaling, **_):
         positions = torch.arange(key.shape[2] - query.shape[2], key.shape[2])
-        query = query / torch.where(positions[:, None] >= start, tau[module.layer_idx, :, None, None], 1)
+        own = tau[module.layer_idx, :, None, None]
+        own = own if gains is None else 1 + torch.tensor(gains)[positions, None] * (own - 1)
+        query = query / torch.where(positions[:, None] >= start, own, 1)
         key, value = (x.repeat_interleave(module.num_key_value_groups, 1) for x in (key, value))
         weights = (query @ key.mT * scaling + (0 if attention_mask is None else attention_mask)).softmax(-1)
         return (weights @ value).transpose(1, 2), weights

@@ -16,13 +16,15 @@ class Script:
 
 
 def script_replies(monkeypatch, reply):
-    """`reply(index)` is the text of the trace at that place in the result."""
+    """`reply(index)` is the text of the trace at that place in the result, or its parts, each tokenised alone."""
     launch = SweepState.launch
 
     def scripted(self, spare=0):
         sequences = launch(self, spare)
         for sequence in sequences:
-            sequence.budget = Script([*self._tokenizer.encode(reply(sequence.index)), END_OF_TURN_ID])
+            parts = [text] if isinstance(text := reply(sequence.index), str) else text
+            tokens = [token for part in parts for token in self._tokenizer.encode(part)]
+            sequence.budget = Script([*tokens, END_OF_TURN_ID])
         return sequences
 
     monkeypatch.setattr(SweepState, "launch", scripted)

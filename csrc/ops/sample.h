@@ -83,12 +83,25 @@ struct Sampler {
     return std::log(total);
   }
 
-  // Applies the repetition penalty to every earlier token of the trace, and returns the new peak.
-  float penalise(const SampleArgs& args, const Draw& draw, const float* logits, float penalty) {
-    constexpr float kMax = std::numeric_limits<float>::max();
-    for (int64_t position = 0; position < draw.position; ++position) {
-      const int32_t token = args.token_at(draw, position);
-      values[token] = std::clamp(logits[token] > 0 ? logits[token] / penalty : logits[token] * penalty, -kMax, kMax);
+  // Applies the slot's biases, and then its penalties for the trace's earlier tokens. Returns the new peak.
+  float penalise(const SampleArgs& args, const Draw& draw) {
+    const Bias* const biases = args.biases + draw.slot * args.max_biases;
+    for (const Bias* bias = biases; bias < biases + args.max_biases && bias->end; ++bias) {
+      if (draw.position < bias->end) values[static_cast<int32_t>(bias->token)] += bias->amount;
+    }
+
+    const SlotReals& reals = args.reals[draw.slot];
+    const int64_t end = reals.has_penalty() ? draw.position : 0, prompt_length = args.integers[draw.slot].prompt_length;
+    float* const counts = heap;  // In the reply, for the tokens that have occurred. It is -1 once one is penalised.
+    for (int64_t at = 0; at < end; ++at) counts[args.token_at(draw, at)] = 0;
+    for (int64_t at = 0; at < end; ++at) counts[args.token_at(draw, at)] += at >= prompt_length;
+    for (int64_t at = 0; at < end; ++at) {
+      constexpr float kMax = std::numeric_limits<float>::max();
+      float &count = counts[args.token_at(draw, at)], &value = values[args.token_at(draw, at)];
+      if (count < 0) continue;
+      value = std::clamp(value > 0 ? value / reals.repetition : value * reals.repetition, -kMax, kMax);
+      value -= reals.frequency * count + (count > 0 ? reals.presence : 0);
+      count = -1;
     }
     Vec largest = splat(-kInfinity);
     for (int64_t i = 0; i < spans * kSpan; i += kLanes) largest = larger(largest, load(values + i));
@@ -157,8 +170,9 @@ inline void sample(Pool& pool, const SampleArgs& args) {
     const float log_total = args.measure ? sampler.measure(peak, out.entropy) : 0;
     int64_t token = draw.forced;
     if (token < 0) {
-      const float penalised_peak = reals.penalty == 1 ? peak : sampler.penalise(args, draw, logits, reals.penalty);
-      token = sampler.choose(penalised_peak, draw.position, args.integers[draw.slot], reals);
+      const bool penalised = reals.has_penalty() || args.biases[draw.slot * args.max_biases].end;
+      token = sampler.choose(penalised ? sampler.penalise(args, draw) : peak, draw.position, args.integers[draw.slot],
+                             reals);
     }
     out.token = token;
     if (args.measure) out.logprob = logits[token] - peak - log_total;

@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -64,6 +65,18 @@ def test_it_stays_usable_after_ctrl_c(engine, expected):
 def test_dropping_a_stream_stops_its_traces(engine, expected):
     for _ in engine.stream("Hi", **ENDLESS):
         break
+    assert_sound(engine, expected)
+
+
+def test_a_caller_that_stops_reading_may_have_its_traces_ended(engine, expected):
+    stream = engine.stream("Hi", **ENDLESS)
+    stream._launcher.inbox.max_unread_tokens = 1000
+    next(stream)
+    while engine._client.core.load().running_traces:
+        time.sleep(0.01)
+    with pytest.raises(ThermoError, match="1,000 tokens went unread"):
+        for count, _ in enumerate(stream):
+            assert count < 2000
     assert_sound(engine, expected)
 
 

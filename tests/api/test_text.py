@@ -1,12 +1,15 @@
 """Prompts in, text out: templates, stop strings, streaming and the thinking budget."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from tests.scripted import script_replies
 from tests.tiny import BOS_ID, END_OF_TEXT_ID, END_OF_TURN_ID
 from thermo_engine import Engine, InputError, Piece, Result
+from thermo_engine.api.job import make_jobs
+from thermo_engine.api.options import Options
 
 TEXT = "温度 is 🙂 the answer, then the end"
 
@@ -119,3 +122,36 @@ def test_the_json_form_has_the_documented_fields(engine):
     (trace,) = record["traces"]
     assert trace.keys() == {"tau", "temperature", "sample", "text", "token_ids", "answer", "finish_reason", "tau_map"}
     assert (trace["tau"], trace["tau_map"], record["usage"]["generated_tokens"]) == (1.1, [[0.9], [1.0], [1.4]], 2)
+
+
+def test_min_tokens_holds_back_end_tokens_and_stop_strings(engine, monkeypatch):
+    options = {"tau": 1, "seed": 0, "logit_bias": {END_OF_TURN_ID: 100}, "max_tokens": 20}
+    assert [len(engine.generate("Hi", min_tokens=n, **options).traces[0].token_ids) for n in (0, 6)] == [1, 7]
+    script_replies(monkeypatch, lambda _: list("xyxyxy"))
+    texts = [engine.generate("Hi", tau=1, stop="xy", min_tokens=n).traces[0].text for n in range(5)]
+    assert texts == ["", "", "xy", "xy", "xyxy"]
+
+
+def test_a_stop_token_ends_the_trace_and_stays_out_of_its_text(engine):
+    options = {"tau": 1, "seed": 0, "max_tokens": 9, "ignore_eos": True}
+    tokens = engine.generate("Hi", **options).traces[0].token_ids
+    (trace,) = engine.generate("Hi", stop_token_ids=[tokens[4]], **options).traces
+    assert (trace.token_ids, trace.finish_reason) == (tokens[: tokens.index(tokens[4]) + 1], "stop")
+    assert trace.text == engine._client.checkpoint.tokenizer.decode(trace.token_ids[:-1])
+
+
+def test_a_presence_penalty_counts_the_reply_and_not_the_prompt(engine):
+    options = {"tau": 1, "temperature": 0, "max_tokens": 30, "ignore_eos": True}
+    plain, penalised = (engine.generate([9] * 5, presence_penalty=p, **options).traces[0].token_ids for p in (0, 2))
+    assert penalised[0] == plain[0]
+    assert len(set(penalised)) > len(set(plain))
+
+
+@pytest.mark.parametrize(
+    "parts", [["<think>", "a\nb", "</think>", "\n\n", "c\nd"], list("<think>a\nb</think>\n\nc\nd")]
+)
+def test_stop_strings_may_wait_for_the_end_of_the_thinking(engine, monkeypatch, parts):
+    script_replies(monkeypatch, lambda _: parts)
+    (job,) = make_jobs(engine._client.checkpoint, {"0": "Hi"}, Options(tau=1, stop="\n"))
+    *_, result = engine._client.run([replace(job, stops_after_thinking=True)])
+    assert result.traces[0].text == "<think>a\nb</think>\n\nc"

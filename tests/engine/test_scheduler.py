@@ -22,9 +22,12 @@ class Traffic(RuleBasedStateMachine):
         idle=st.integers(0, 30),
         overlap=st.booleans(),
         costs=st.sampled_from([CPU, GPU]),
+        truth=st.sampled_from([None, 0.3, 0.9]),
     )
-    def start(self, pages, budget, most, idle, overlap, costs):
+    def start(self, pages, budget, most, idle, overlap, costs, truth):
         self.engine = Simulation(pages, 4, budget, most, idle, overlap, costs)
+        if truth:
+            self.engine.lie(truth)
 
     @rule(
         shared=st.integers(0, 13),
@@ -36,6 +39,9 @@ class Traffic(RuleBasedStateMachine):
         caller=st.integers(0, 2),
         forced=st.just([]) | st.lists(st.integers(0, 11), max_size=9),
         budget=st.none() | st.integers(0, 6),
+        gains=st.just([1]) | st.lists(st.sampled_from([0, 0.5, 1]), min_size=1, max_size=6),
+        gate=st.sampled_from([None, None, 1]),
+        until=st.booleans(),
     )
     def submit(self, shared, own, taus, n, max_tokens, start, **more):
         self.engine.submit([7] * shared + own, taus, n, max_tokens, start, **more)
@@ -203,6 +209,18 @@ def test_budgets_and_forks_do_not_stop_the_overlap():
     engine.finish()
     assert engine.launched_ahead == engine.steps - 1
     assert all(map(engine.is_right, engine.traces))
+
+
+def test_right_drafts_save_steps_and_are_counted():
+    plain, drafting = engines = [Simulation(1000, overlap=True) for _ in range(2)]
+    drafting.lie(truth=1.0)
+    for engine in engines:
+        request = engine.submit([1, 2], SWEEP, 1, max_tokens=100, stop_ids=())
+        engine.finish()
+    assert all(map(drafting.is_right, drafting.traces))
+    assert drafting.steps < plain.steps / 3
+    assert request.accepted_tokens == request.drafted_tokens > 700
+    assert drafting.rows == plain.rows
 
 
 def test_forced_tokens_are_computed_together():

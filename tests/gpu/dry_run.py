@@ -16,7 +16,7 @@ from thermo_engine.engine.core import EngineCore, Inbox
 from thermo_engine.engine.decoder import Decoder
 from thermo_engine.engine.runner import Runner
 from thermo_engine.engine.scheduler import Scheduler
-from thermo_engine.engine.sequence import Request, SamplingParams, Sequence, TauMap
+from thermo_engine.engine.sequence import Request, SamplingParams, Sequence, TauMap, TauSchedule
 from thermo_engine.kernels import transfer
 from thermo_engine.kernels.gpu.backend import GRAPH_SIZES, TritonBackend
 
@@ -25,7 +25,7 @@ META = torch.device("meta")
 SWEEPS = [
     (2500, 110, SamplingParams(0.95)),
     (1, 1, SamplingParams()),
-    (333, 7, SamplingParams(0.8, 20, 0.1, 1.05, measure=True, top_logprobs=3)),
+    (333, 7, SamplingParams(0.8, 20, 0.1, 1.05, 0.5, measure=True, top_logprobs=3)),
     (17001, 1024, SamplingParams(0.95)),
 ]
 
@@ -55,7 +55,9 @@ def dry_sweeps(runner, sweeps=SWEEPS):
     core = EngineCore(Scheduler(runner.slots, runner.pool, runner.costs, runner.backend.step_tokens), launch, True)
     for wanted, count, sampling in sweeps:
         length = min(wanted, config.max_positions - 4)
-        request = Request(np.full(length, length, np.int32), length - 1, 4, sampling, caller=inbox)
+        request = Request(
+            np.full(length, length, np.int32), TauSchedule.constant(length - 1), 4, sampling, caller=inbox
+        )
         taus = [TauMap.filled(0.9 + index % 11 / 50, config.layers, config.heads) for index in range(count)]
         core.submit([Sequence(request, tau, index, 0.8) for index, tau in enumerate(taus)])
         core.run_once()

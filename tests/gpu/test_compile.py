@@ -18,7 +18,8 @@ BUILDS = {
     "merge_parts": 1,
     "swiglu_blocks": 1,
     "sample_rows": 1,
-    "penalise_rows": 1,
+    "count_tokens": 1,
+    "penalise_blocks": 1,
     "store_row_tokens": 1,
 }
 

@@ -135,7 +135,7 @@ def test_a_step_never_waits_for_the_device_and_leaves_no_tensor_on_the_host(laun
     runner = dry_runner(model, torch.bfloat16, capture_on_the_device)
     with OnlyOnTheDevice(uploads=True):
         assert len(dry_sweeps(runner)) >= 16
-    assert {"attend_tiles", "sample_rows", "penalise_rows"} <= set(launches)
+    assert {"attend_tiles", "sample_rows", "penalise_blocks"} <= set(launches)
 
 
 @pytest.mark.parametrize("length", [100, 8192, 40950])

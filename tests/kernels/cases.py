@@ -11,16 +11,35 @@ from thermo_engine.kernels.reference import ReferenceBackend
 from thermo_engine.kernels.step import Draws, Rows, SlotArrays
 
 
-def make_draws(count=1, *, rows=0, streams=None, position=0, top_k=0, forced=-1, seen=(), measure=False, **reals):
+def make_draws(
+    count=1,
+    *,
+    rows=0,
+    streams=None,
+    position=0,
+    top_k=0,
+    forced=-1,
+    seen=(),
+    measure=False,
+    prompt_length=0,
+    biases=(),
+    **reals,
+):
     """Each draw has a slot of its own. `seen` are the tokens before each, and then also settle its position."""
     streams = np.arange(count) * 0x9E3779B97F4A7C1 if streams is None else streams
     slots = SlotArrays(len(streams), len(seen) // 16 + 1, 1, 1)
     slots.integers[:, 0], slots.integers[:, 1] = streams, top_k
-    for column, value in enumerate(({"temperature": 1.0, "top_p": 1.0, "min_p": 0.0, "penalty": 1.0} | reals).values()):
+    for column, value in enumerate(
+        (
+            {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0, "penalty": 1.0, "presence": 0, "frequency": 0} | reals
+        ).values()
+    ):
         slots.reals[:, column] = value
+    slots.integers[:, 2] = prompt_length
+    slots.biases[:, : len(biases)] = np.reshape(biases, (-1, 3))
     slots.tables[0] = np.arange(slots.tables.shape[1])[::-1]
     columns = np.broadcast_arrays(rows, np.arange(len(streams)), 0, len(seen) or position, forced)
-    return Draws(np.stack(columns, 1).astype(np.int32), measure, "penalty" in reals), slots, seen
+    return Draws(np.stack(columns, 1).astype(np.int32), measure, bool(len(seen) or biases)), slots, seen
 
 
 def sample(backend, logits, case):

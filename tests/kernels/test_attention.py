@@ -109,11 +109,13 @@ def test_tokens_are_taken_from_the_last_draws_and_stored_with_their_pages(backen
     step = case.step(rows)
     state = step.state
     state.cached_tokens = torch.full((len(case.cache), state.page_size), -7, dtype=torch.int32, device=backend.device)
-    state.sampled[:3, 0] = torch.tensor([50.0, -1.0, 70.0])
+    state.sampled[:3] = torch.tensor([[50, 0, 1.5], [-1, 0, 0], [70, 0, 1.25]])
+    state.reals[[0, 2], -1], step.gains[:] = 1.25, 0.5
     step.tokens[:] = torch.tensor([~2, 5, ~1, ~0])
     backend.store_tokens(step)
     places = [(case.tables[slot, position // state.page_size], position % state.page_size) for slot, position in rows]
     assert step.tokens.tolist() == [int(state.cached_tokens[place]) for place in places] == [70, 5, 0, 50]
+    assert step.gains.tolist() == [0, 0.5, 0.5, 0.5]  # Only the first draw's entropy is not above its gate.
     assert (state.cached_tokens != -7).sum() == 4
 
 

@@ -61,6 +61,21 @@ def test_the_distribution_is_that_of_transformers(sampler, settings):
     assert chisquare(*bins).pvalue > 1e-3
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_biases_come_first_and_only_the_repetition_penalty_counts_the_prompt(sampler, seed):
+    random, settings = np.random.default_rng(seed), {"penalty": 1.3, "presence": 0.7, "frequency": 0.4}
+    logits, seen = torch.randn(24, 12), random.integers(0, 10, 19).tolist()
+    biases = [(3, 1.5, 99), (4, -1e30, 20), (5, -1e30, 19), (3, -0.25, 99)]  # The draws are at position 19.
+    expected = logits.clone()
+    expected[:, 3] += 1.25
+    expected[:, 4] = -1e30
+    expected = transformers.RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor([seen] * 24), expected)
+    for token in set(seen[12:]):
+        expected[:, token] -= 0.7 + 0.4 * seen[12:].count(token)
+    draws = make_draws(24, rows=np.arange(24), seen=seen, prompt_length=12, biases=biases, temperature=0, **settings)
+    assert tokens(sampler, logits, draws).tolist() == expected.argmax(1).tolist() != logits.argmax(1).tolist()
+
+
 @pytest.mark.parametrize("vocab", [1, 2, 15, 256, 257, 5000, 40000])
 def test_every_back_end_draws_the_same_tokens(sampler, vocab):
     logits, index = 3 * torch.randn(4, vocab), np.arange(30)

@@ -24,6 +24,7 @@ class EngineConfig:
     kv_cache: str | int | None = None
     threads: int | None = None
     random_weights: bool = False
+    adapter: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         checked = {
@@ -44,7 +45,7 @@ class EngineConfig:
         return {field.name: getattr(self, field.name) for field in fields(EngineConfig)}
 
     def open_checkpoint(self, model: str | os.PathLike[str]) -> Checkpoint:
-        return open_checkpoint(model, revision=self.revision, random_weights=self.random_weights)
+        return open_checkpoint(model, revision=self.revision, random_weights=self.random_weights, adapter=self.adapter)
 
 
 class Capacity(NamedTuple):

@@ -48,6 +48,7 @@ class Engine:
         kv_cache: str | int | None = None,
         threads: int | None = None,
         random_weights: bool = False,
+        adapter: str | os.PathLike[str] | None = None,
     ) -> None:
         config = EngineConfig(
             revision=revision,
@@ -57,6 +58,7 @@ class Engine:
             kv_cache=kv_cache,
             threads=threads,
             random_weights=random_weights,
+            adapter=adapter,
         )
         self._client = EngineClient(model, config)
 
@@ -140,8 +142,13 @@ class EngineClient:
         self.runner: Runner = weakref.proxy(runner)  # The core alone owns it, so that closing frees its memory.
 
         # The part of a result's settings that is the engine's own.
-        self.settings = {"model": model.name, "revision": model.revision, "random_weights": model.random_weights}
+        self.settings: dict[str, Any] = {
+            "model": model.name,
+            "revision": model.revision,
+            "random_weights": model.random_weights,
+        }
         self.settings |= {"device": str(backend.device), "backend": backend.name, "dtype": dtype}
+        self.settings["adapter"] = model.adapter
         self.capacity = Capacity(runner.pool.capacity, runner.pool.page_size, runner.page_bytes, backend.max_traces)
         self.scorer = Scorer(self.core, model.config, self.capacity)
         self._busy = partial(busy_traces, backend.busy_traces, model.config.weight_tokens)
@@ -171,6 +178,11 @@ class EngineClient:
         task = job.options.task
         equivalence = self._equivalences.get(task) or self._equivalences.setdefault(task, Equivalence(task))
         return SweepState(job, self.checkpoint, self.settings, self.capacity.tokens, equivalence)
+
+
+def client_of(engine: Engine) -> EngineClient:
+    """For the parts of the package that are handed a user's engine."""
+    return engine._client
 
 
 def _release(core: EngineCore, equivalences: dict[str, Equivalence]) -> None:

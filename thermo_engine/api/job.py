@@ -12,16 +12,18 @@ import numpy as np
 
 from thermo_engine.api.arrays import Values
 from thermo_engine.api.checks import brief
-from thermo_engine.api.options import Options
+from thermo_engine.api.options import ATTENTION_TOP, Options
 from thermo_engine.checkpoint import Checkpoint, ModelConfig
-from thermo_engine.engine.sequence import TauMap, digest
+from thermo_engine.engine.sequence import Request, SamplingParams, TauMap, TauSchedule, digest
 from thermo_engine.errors import InputError, PromptTooLong
-from thermo_engine.tags import THINK_OPEN, is_thinking
+from thermo_engine.kernels.step import MAX_BIASES
+from thermo_engine.tags import THINK_CLOSE, THINK_OPEN, is_thinking
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 MAX_TOKENS, MAX_TOKENS_THINKING = 1024, 32768  # When none is given.
 _MAX_CHARACTERS_PER_TOKEN = 64  # Beyond this, a prompt is refused without being tokenised.
+_NEVER_DRAWN = -1e30  # A bias. It is finite, since the sampler takes any other logit for a failure.
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Job:
     opens_thinking: bool  # Whether the template leaves the reply inside a thinking block.
     # By a trace's index: the tokens that its reply begins with. They are computed together, in place of being drawn.
     replies_so_far: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    stops_after_thinking: bool = False  # Whether stop strings are looked for only outside the thinking.
 
     @property
     def start(self) -> int:
@@ -57,6 +60,50 @@ class Job:
     @property
     def starts_in_thinking(self) -> bool:
         return is_thinking(self.options.prefix, self.opens_thinking)
+
+    def request(self, checkpoint: Checkpoint, cache_tokens: int) -> Request:
+        """The job as the engine takes it. A trace ends where it would outgrow a cache of `cache_tokens`."""
+        options, length = self.options, len(self.tokens)
+        max_tokens = self.length_limit(cache_tokens)
+        biases = [(token, amount, length + max_tokens) for token, amount in (options.logit_bias or {}).items()]
+        if options.min_tokens:
+            ends = checkpoint.stop_ids.union(options.stop_token_ids)
+            biases += [(token, _NEVER_DRAWN, length + options.min_tokens) for token in ends][: MAX_BIASES - len(biases)]
+        return Request(
+            prompt=np.array(self.tokens, np.int32),
+            schedule=self._schedule(checkpoint, length + max_tokens),
+            max_tokens=max_tokens,
+            sampling=SamplingParams(
+                top_p=options.top_p,
+                top_k=options.top_k,
+                min_p=options.min_p,
+                repetition_penalty=options.repetition_penalty,
+                presence_penalty=options.presence_penalty,
+                frequency_penalty=options.frequency_penalty,
+                biases=tuple(biases),
+                measure=options.logprobs or options.decoding_entropy,
+                attention_top=ATTENTION_TOP if options.entropy else 0,
+                top_logprobs=options.top_logprobs,
+            ),
+            stop_ids=frozenset(options.stop_token_ids).union(() if options.ignore_eos else checkpoint.stop_ids),
+            speculate=options.speculate == "auto",
+        )
+
+    def length_limit(self, cache_tokens: int) -> int:
+        return min(self.max_tokens, cache_tokens - len(self.tokens) + 1)  # The last token is never stored.
+
+    def _schedule(self, checkpoint: Checkpoint, positions: int) -> TauSchedule:
+        options, gains = self.options, np.ones(positions, np.float32)
+        by_token = gains[len(self.tokens) - 1 :]  # Entry i is of the query that predicts generated token i.
+        if options.tau_gain:
+            by_token[:] = np.take(options.tau_gain, np.arange(len(by_token)), mode="clip")
+        if isinstance(options.tau_until, int):
+            by_token[options.tau_until :] = 0
+        if options.tau_gate is not None:
+            by_token[0] = 0
+        gains[: self.start] = 0
+        closing = checkpoint.tokenizer.tokens_that_may_end(THINK_CLOSE) if options.tau_until == "think" else None
+        return TauSchedule(self.start, gains, options.tau_gate, closing)
 
     def rng_keys(self) -> list[int]:
         """Each trace's random key: a pure function of the seed, the prompt's tokens, its variant and its sample."""
@@ -73,6 +120,9 @@ def make_jobs(
 ) -> list[Job]:
     """`prompts` is by id, and so are the `places` in a file that they come from."""
     variants = _variants(options, checkpoint.config)
+    for name, ids in ("logit_bias", options.logit_bias or ()), ("stop_token_ids", options.stop_token_ids):
+        if (largest := max(ids, default=0)) >= (vocab := checkpoint.config.vocab):
+            raise InputError(f"{name} has the token id {largest}, and this model's ids are below {vocab}")
     jobs = []
     for id, prompt in prompts.items():
         try:
@@ -85,8 +135,12 @@ def make_jobs(
 
 def wanted_tokens(checkpoint: Checkpoint, options: Options, opens_thinking: bool) -> int:
     """The length limit, before the context or the cache lowers it."""
-    thinks = opens_thinking or (checkpoint.thinks and options.think is not False)
-    return options.max_tokens or (MAX_TOKENS_THINKING if thinks else MAX_TOKENS)
+    default = MAX_TOKENS_THINKING if _thinks(checkpoint, options, opens_thinking) else MAX_TOKENS
+    return options.max_tokens or max(default, options.min_tokens)
+
+
+def _thinks(checkpoint: Checkpoint, options: Options, opens_thinking: bool) -> bool:
+    return opens_thinking or (checkpoint.thinks and options.think is not False)
 
 
 def tau_start(tau_from: str | int, prompt_tokens: int) -> int:
@@ -157,6 +211,10 @@ def _job(checkpoint: Checkpoint, id: str, prompt: Any, options: Options, variant
         raise _too_long(f"{len(tokens):,} tokens", config)
 
     opens_thinking = text.rstrip().endswith(THINK_OPEN)
+    if options.tau_until == "think" and not is_thinking(options.prefix, _thinks(checkpoint, options, opens_thinking)):
+        raise InputError(
+            f"--tau-until think needs a reply that thinks, and {checkpoint.name} will not here; give a number"
+        )
     wanted = wanted_tokens(checkpoint, options, opens_thinking)
     room = config.max_positions - len(tokens)
     return Job(id, prompt, options, variants, tokens, min(wanted, room), wanted >= room, opens_thinking)

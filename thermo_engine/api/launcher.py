@@ -7,15 +7,12 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
-import numpy as np
-
 from thermo_engine.api.job import Job
-from thermo_engine.api.options import ATTENTION_TOP
 from thermo_engine.api.results import Piece, Result, Settings, Trace, Usage
 from thermo_engine.api.traces import TraceBuilder
 from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.engine.core import EngineCore, Inbox, Output
-from thermo_engine.engine.sequence import Request, SamplingParams, Sequence
+from thermo_engine.engine.sequence import Request, Sequence
 from thermo_engine.voting import Election, Equivalence
 
 MIN_BUSY_TRACES = 12  # With fewer at once, a close vote waits for one round of traces after another.
@@ -23,7 +20,8 @@ _STOP_STRING_SECONDS = 0.025  # A trace runs on past its stop string until its c
 
 # The options that a result repeats, so that it can be made again. Its traces state their own τ and temperature.
 _REPORTED = """seed tau_from n top_p top_k min_p repetition_penalty ignore_eos paired raw system think thinking_budget
-    prefix task vote theta beta low early_stop early_stop_confidence""".split()  # noqa: SIM905
+    prefix task vote theta beta low early_stop early_stop_confidence tau_until tau_gain tau_gate
+    presence_penalty frequency_penalty min_tokens stop_token_ids logit_bias""".split()  # noqa: SIM905
 
 
 class SweepState:
@@ -39,22 +37,7 @@ class SweepState:
     ) -> None:
         options = job.options
         self.job, self._tokenizer, self._engine_settings = job, checkpoint.tokenizer, engine_settings
-        self.request = Request(
-            prompt=np.array(job.tokens, np.int32),
-            tau_start=job.start,
-            max_tokens=min(job.max_tokens, cache_tokens - len(job.tokens) + 1),  # The last token is never stored.
-            sampling=SamplingParams(
-                options.top_p,
-                options.top_k,
-                options.min_p,
-                options.repetition_penalty,
-                measure=options.logprobs or options.decoding_entropy,
-                attention_top=ATTENTION_TOP if options.entropy else 0,
-                top_logprobs=options.top_logprobs,
-            ),
-            stop_ids=frozenset() if options.ignore_eos else checkpoint.stop_ids,
-            speculate=options.speculate == "auto",
-        )
+        self.request = job.request(checkpoint, cache_tokens)
         self._samples = [(variant, sample) for variant in job.variants for sample in variant.samples]
         self._rng_keys = job.rng_keys()
         self._election = None
@@ -107,6 +90,8 @@ class SweepState:
         for at, (index, token) in enumerate(zip(output.indices, output.tokens, strict=True)):
             if index not in self._ended:
                 builder = self.running[index]
+                if output.gains and output.gains[at]:
+                    builder.note_gate_open()
                 builder.add(token, output.measures[at] if output.measures else None, index in finished, pieces)
                 if builder.trace:
                     self._end(index, builder.trace)
@@ -213,6 +198,7 @@ class SweepLauncher:
         changed: dict[SweepState, None] = {}
         for output in outputs:
             state = self._open[output.request]
+            self.inbox.read_tokens += len(output.tokens)
             stopped = state.receive(output, pieces if self._with_pieces else None)
             self._core.cancel(stopped)
             if stopped or output.finished:
@@ -246,7 +232,8 @@ class SweepLauncher:
             state = self._begin(self._jobs.popleft())
             request = state.request
             request.caller = self.inbox
-            request.streamed = self._with_pieces or request.sampling.measure or bool(state.job.options.stop)
+            needs_each_token = request.sampling.measure or request.schedule.gate is not None or state.job.options.stop
+            request.streamed = self._with_pieces or bool(needs_each_token)
             self._open[request] = state
             self._unreported.append(state)
             running += self._launch(state, spare=0 if self._jobs else self._busy(state.longest) - running)

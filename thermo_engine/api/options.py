@@ -1,8 +1,9 @@
 """The keyword arguments of `generate`, checked once. Each mirrors the flag of the same name."""
 
+import math
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from numbers import Integral
@@ -11,27 +12,38 @@ from typing import Any, Literal, Self, get_args
 from thermo_engine.api.arrays import Values
 from thermo_engine.api.checks import brief, one_of, real_number, whole_number
 from thermo_engine.api.config import Speculate
-from thermo_engine.api.sweeps import parse_taus, parse_temperatures
+from thermo_engine.api.sweeps import parse_gains, parse_taus, parse_temperatures
 from thermo_engine.errors import InputError
 from thermo_engine.voting import EarlyStop, Task, VoteRule
 
 MAX_TRACES = 100_000  # For one prompt.
 MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIASES, MAX_STOP_TOKEN_IDS = 400, 64  # With a model's own end tokens, they fit a slot's table of biases.
 ATTENTION_TOP, MAX_ATTENTION_TOP = 32, 4096  # The paper gives no K.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Options:
+    """Each field holds its checked value afterwards, so that `dataclasses.replace` works."""
+
     tau: Any = "0.9:1.1:0.02"
     tau_from: str | int = "decode"
+    tau_until: int | Literal["think"] | None = None
+    tau_gain: Any = None
+    tau_gate: float | None = None
     n: int = 1
     temperature: Any = 0.8
     top_p: float = 0.95
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
     max_tokens: int | None = None
+    min_tokens: int = 0
     stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     seed: int | None = None
     paired: bool = False
@@ -61,7 +73,15 @@ class Options:
         vote = one_of(self.vote or "none", "--vote", ("difficulty", "majority", "none"))
         confidence = float(VoteRule(stop_confidence=self.early_stop_confidence).stop_confidence)
         checked = {
-            "taus": parse_taus(self.tau),
+            "taus": (taus := parse_taus(self.tau)),
+            "tau_until": _tau_until(self.tau_until),
+            "tau_gain": None if self.tau_gain is None else parse_gains(self.tau_gain, taus),
+            "tau_gate": None if self.tau_gate is None else real_number(self.tau_gate, "--tau-gate", 0, 1000),
+            "presence_penalty": real_number(self.presence_penalty, "--presence-penalty", -2, 2),
+            "frequency_penalty": real_number(self.frequency_penalty, "--frequency-penalty", -2, 2),
+            "logit_bias": _logit_bias(self.logit_bias),
+            "min_tokens": whole_number(self.min_tokens, "--min-tokens", 0),
+            "stop_token_ids": _stop_token_ids(self.stop_token_ids),
             "temperatures": parse_temperatures(self.temperature),
             "tau_from": _tau_from(self.tau_from),
             "n": whole_number(self.n, "-n", 1, MAX_TRACES),
@@ -109,6 +129,8 @@ class Options:
             raise InputError(
                 f"--tau, --temperature and -n ask for {self.traces:,} traces of a prompt; the limit is {MAX_TRACES:,}"
             )
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InputError(f"--min-tokens is {self.min_tokens}, and may be at most --max-tokens, {self.max_tokens}")
         if self.rule is None and self.early_stop != "off":
             raise InputError("--early-stop needs a vote to stop; leave out --vote none")
         for flag, text in (("--system", self.system), ("--prefix", self.prefix)):
@@ -119,12 +141,41 @@ class Options:
 
 
 def _tau_from(value: str | int) -> str | int:
-    if isinstance(value, str) and value in ("decode", "prompt"):
+    return _word_or_count(value, "--tau-from", ("decode", "prompt"))
+
+
+def _tau_until(value: str | int | None) -> str | int | None:
+    return None if value is None else _word_or_count(value, "--tau-until", ("think",))
+
+
+def _word_or_count(value: str | int, flag: str, words: tuple[str, ...]) -> str | int:
+    if isinstance(value, str) and value in words:
         return value
     is_count = isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) < 10**9
     if not is_count and not (isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}", value)):
-        raise InputError(f"--tau-from must be decode, prompt or a number of generated tokens, not {brief(value)}")
+        raise InputError(f"{flag} must be {', '.join(words)} or a number of generated tokens, not {brief(value)}")
     return int(value)
+
+
+def _logit_bias(biases: Mapping[Any, float] | None) -> dict[int, float] | None:
+    """In JSON the ids are text. As in vLLM, an amount beyond 100 either way counts as that."""
+    if biases is None:
+        return None
+    if not isinstance(biases, Mapping) or len(biases) > MAX_LOGIT_BIASES:
+        raise InputError(f"logit_bias must map up to {MAX_LOGIT_BIASES} token ids to numbers, not {brief(biases)}")
+    checked = {}
+    for token, amount in biases.items():
+        token = int(token) if isinstance(token, str) and re.fullmatch(r"[0-9]{1,9}", token) else token
+        amount = real_number(amount, "an amount in logit_bias", -math.inf, math.inf)
+        checked[whole_number(token, "a token id in logit_bias", 0)] = min(max(amount, -100.0), 100.0)
+    return checked or None
+
+
+def _stop_token_ids(ids: Any) -> list[int]:
+    ids = [] if ids is None else ids.tolist() if hasattr(ids, "tolist") else ids
+    if not isinstance(ids, list | tuple | set | frozenset) or len(ids) > MAX_STOP_TOKEN_IDS:
+        raise InputError(f"stop_token_ids must be a list of up to {MAX_STOP_TOKEN_IDS} token ids, not {brief(ids)}")
+    return sorted({whole_number(token, "a token id in stop_token_ids", 0) for token in ids})
 
 
 def _stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:

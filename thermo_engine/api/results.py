@@ -25,6 +25,7 @@ class Trace:
     top_logprobs: list[list[tuple[int, float]]] | None = None  # Token ids and log-probabilities, likeliest first.
     decoding_entropy: list[float] | None = None
     attention_entropy: list[float] | None = None
+    gated: list[int] | None = None  # Under `tau_gate`: the places in `token_ids` that were predicted with τ.
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None or name == "answer"}

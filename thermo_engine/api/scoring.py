@@ -18,7 +18,7 @@ from thermo_engine.api.traces import LOGPROB, top_logprobs
 from thermo_engine.checkpoint import ModelConfig
 from thermo_engine.engine import sequence
 from thermo_engine.engine.core import EngineCore, Inbox
-from thermo_engine.engine.sequence import Request, SamplingParams
+from thermo_engine.engine.sequence import Request, SamplingParams, TauSchedule
 from thermo_engine.errors import InputError, ThermoError
 
 
@@ -83,7 +83,9 @@ class Scorer:
         if len(maps) != 1:
             raise InputError(f"--tau must be one number or one [layers, heads] map here, not a sweep of {len(maps)}")
         inbox, start = Inbox(), whole_number(start, "start", 0)
-        request = Request(np.array(tokens[:1], np.int32), start, len(tokens) - 1, sampling)
+        request = Request(
+            np.array(tokens[:1], np.int32), TauSchedule.constant(min(start, len(tokens))), len(tokens) - 1, sampling
+        )
         request.caller, request.streamed, request.logits_reader = inbox, sampling.measure, reader
         trace, measures = sequence.Sequence(request, maps[0], forced=tokens[1:]), []
         try:

@@ -1,7 +1,9 @@
-"""Reads the forms in which τ and the sampling temperature are given: a number, a list, a range, or maps."""
+"""Reads the forms in which τ, its gains and the sampling temperature are given: a number, a list, a range, or maps."""
 
+import itertools
 import os
 import re
+from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any
@@ -16,25 +18,45 @@ MAX_VALUES = 4096  # In one sweep.
 _MAX_CHARACTERS = 64 * MAX_VALUES
 MIN_TAU, MAX_TAU = 1e-4, 1e4
 MAX_TEMPERATURE = 1e4
+MAX_GAIN, MAX_GAINS = 1e6, 1 << 20
 
 _FORMS = "a number (1.05), a list (0.9,1,1.1) or a range with both ends included (0.9:1.1:0.02)"
+_GAIN_FORMS = "a list with a factor for each generated token (1,1,0.5,0)"
 _MAP_FORMS = "a number, a list of numbers, a [layers, heads] map or a list of such maps"
 
 
 def parse_taus(given: Any) -> Values:
     """[variants] for plain numbers, or [variants, layers or 1, heads or 1] for maps."""
-    source = "--tau"
-    if isinstance(given, os.PathLike) or (isinstance(given, str) and given[-5:].lower().endswith((".json", ".npy"))):
-        source = f"--tau file {given}"
-        if "\0" in source:
-            raise InputError(f"--tau {brief(given)} is not the name of a file")
-        values = read_array(Path(os.path.expanduser(given)), source, _MAP_FORMS)
-    elif isinstance(given, str):
-        values = _parse_text(given, source, f"{_FORMS}, or a .json or .npy file of maps")
-    else:
-        values = _as_sweep(given, source, _MAP_FORMS)
+    values, source = _read(given, "--tau", _MAP_FORMS, f"{_FORMS}, or a .json or .npy file of maps", _as_sweep)
     _check_range(values, source, MIN_TAU, MAX_TAU, "a positive number")
     return _counted(values[None] if values.ndim in (0, 2) else values, source)
+
+
+def parse_gains(given: Any, taus: Values) -> list[float]:
+    """One for each generated token. None may take one of `taus` out of its limits."""
+    values, source = _read(given, "--tau-gain", _GAIN_FORMS, f"{_GAIN_FORMS}, or a .json or .npy file of one", as_array)
+    if values.ndim > 1 or not 0 < values.size <= MAX_GAINS:
+        raise InputError(f"{source} must be {_GAIN_FORMS}, with 1 to {MAX_GAINS:,} values")
+    _check_range(values, source, -MAX_GAIN, MAX_GAIN, "a number")
+    for gain, tau in itertools.product((values.min(), values.max()), (taus.min(), taus.max())):
+        if gain != 1 and not MIN_TAU <= (reached := 1 + gain * (tau - 1)) <= MAX_TAU:
+            raise InputError(
+                f"{source} has {gain:g}, which takes τ = {tau:g} to {reached:g}; "
+                f"τ must stay from {MIN_TAU:g} to {MAX_TAU:g}"
+            )
+    gains: list[float] = np.atleast_1d(values).tolist()
+    return gains
+
+
+def _read(
+    given: Any, flag: str, forms: str, text_forms: str, convert: Callable[[Any, str, str], Values]
+) -> tuple[Values, str]:
+    """Numbers from a file, from a flag's text or from Python, and what to call their source in a message."""
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and given[-5:].lower().endswith((".json", ".npy"))):
+        if "\0" in (source := f"{flag} file {given}"):
+            raise InputError(f"{flag} {brief(given)} is not the name of a file")
+        return read_array(Path(os.path.expanduser(given)), source, forms), source
+    return _parse_text(given, flag, text_forms) if isinstance(given, str) else convert(given, flag, forms), flag
 
 
 def parse_temperatures(given: Any) -> Values:

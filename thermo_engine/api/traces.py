@@ -14,24 +14,68 @@ LOGPROB, DECODING_ENTROPY, ATTENTION_ENTROPY, FIRST_TOP = range(4)
 class Detokenizer:
     """Turns one trace's tokens into its text, in the caller's thread, and cuts it at a stop string."""
 
-    def __init__(self, stream: TextStream, stops: tuple[str, ...], stop_ids: frozenset[int]) -> None:
+    def __init__(self, stream: TextStream, job: Job, stop_ids: frozenset[int]) -> None:
         self.stopped = False  # Whether a stop string has been found.
-        self._stream, self._stops, self._stop_ids = stream, stops, stop_ids
+        self._stream, self._stops, self._stop_ids = stream, tuple(job.options.stop), stop_ids
         self._held = ""  # The end of the text, while it may be the start of a stop string.
+        self._too_early = job.options.min_tokens  # How many more tokens cannot complete a stop string.
+        self._thinking = _Thinking(job.starts_in_thinking) if job.stops_after_thinking else None
 
     def add(self, tokens: list[int], last: bool) -> str:
         """Returns the text that is now certain. To know which token completes a stop string, add one at a time."""
         text = self._stream.extend(tokens[:-1] if tokens and tokens[-1] in self._stop_ids else tokens)
         if not self._stops:
             return text
-        text = self._held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        self._too_early -= len(tokens)
+        if not (thinking := self._thinking.read(text) if self._thinking else 0):
+            return self._cut(text, last)
+        before, self._held = self._held + text[:thinking], ""
+        return before + self._cut(text[thinking:], last)
+
+    def _cut(self, new: str, last: bool) -> str:
+        text = self._held + new
+        places = (text.find(stop, max(len(self._held) - len(stop) + 1, 0)) for stop in self._stops)
+        if self._too_early < 0 and (found := [at for at in places if at >= 0]):
             self.stopped = True
             return text[: min(found)]
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         certain = len(text) if last else next(starts, len(text))
         self._held = text[certain:]
         return text[:certain]
+
+
+class _Thinking:
+    """Follows a growing text in and out of its thinking. The white space after the closing tag counts as thinking."""
+
+    def __init__(self, inside: bool) -> None:
+        self._inside, self._just_closed, self._recent = inside, False, ""
+
+    def read(self, text: str) -> int:
+        """Returns how much of the start of this new text is thinking."""
+        seen, start = self._recent + text, 0
+        self._inside = is_thinking(seen, self._inside)
+        if (closed := seen.rfind(THINK_CLOSE)) >= 0:
+            self._just_closed, start = True, closed + len(THINK_CLOSE) - len(self._recent)
+        self._recent = "" if closed >= 0 and not self._inside else seen[1 - len(THINK_CLOSE) :]
+        if self._inside:
+            return len(text)
+        if not self._just_closed:
+            return 0
+        rest = text[start:].lstrip()
+        self._just_closed = not rest
+        return len(text) - len(rest)
+
+
+class ThinkingEnd:
+    """Says whether a growing reply has closed its thinking. The engine asks only after a token that could do so."""
+
+    def __init__(self, stream: TextStream) -> None:
+        self._stream, self._read, self._recent = stream, 0, ""
+
+    def __call__(self, reply: Tokens) -> bool:
+        text = self._recent + self._stream.extend(reply[self._read :].tolist())
+        self._read, self._recent = len(reply), text[-len(THINK_CLOSE) :]
+        return THINK_CLOSE in text
 
 
 class ThinkingBudget:
@@ -63,15 +107,20 @@ class TraceBuilder:
         self.sequence = sequence
         self.trace: Trace | None = None  # Set when it ends, which at a stop string is before the engine knows.
         self._job, self._variant, self._sample = job, variant, sample
-        self._detokenizer = Detokenizer(
-            tokenizer.stream(job.tokens), tuple(job.options.stop), sequence.request.stop_ids
-        )
+        self._detokenizer = Detokenizer(tokenizer.stream(job.tokens), job, sequence.request.stop_ids)
         self._tokens: list[int] = []
         self._texts: list[str] = []
         self._measures: list[list[float]] = []
+        self._gated: list[int] = []
+        if job.options.tau_until == "think":
+            sequence.tau_ends = ThinkingEnd(tokenizer.stream(job.tokens))
         if (budget := job.options.thinking_budget) is not None:
             closing, stream = tokenizer.encode(f"\n{THINK_CLOSE}\n\n"), tokenizer.stream(job.tokens)
             sequence.budget = ThinkingBudget(budget, closing, stream, job.starts_in_thinking)
+
+    def note_gate_open(self) -> None:
+        """τ applied to the query that predicted the next token."""
+        self._gated.append(len(self._tokens))
 
     def add(self, token: int, measures: list[float] | None, finished: bool, pieces: list[Piece] | None) -> None:
         """One streamed token. If the engine has `finished` the trace, this may be its last."""
@@ -125,6 +174,7 @@ class TraceBuilder:
             answer=answer,
             finish_reason=reason,
             tau_map=variant.given_map,
+            gated=None if options.tau_gate is None else self._gated,
             logprobs=[each[LOGPROB] for each in measures] if options.logprobs else None,
             top_logprobs=[top_logprobs(each, top) for each in measures] if top else None,
             decoding_entropy=[each[DECODING_ENTROPY] for each in measures] if options.decoding_entropy else None,

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from itertools import dropwhile
 
+import numpy as np
+from numpy.typing import NDArray
+
 from thermo_engine.checkpoint.chat import ChatTemplate, Messages
 from thermo_engine.checkpoint.fields import one_line
 from thermo_engine.checkpoint.stream import TextStream
@@ -35,6 +38,7 @@ class Tokenizer:
         self.template = template
         self._vocabulary = vocabulary
         self._size = size
+        self._endings: dict[str, NDArray[np.bool_]] = {}
         hidden = {
             token_id
             for token_id, token in vocabulary.added.items()
@@ -92,6 +96,15 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens or an unfinished last character. Thinking tags are kept."""
         return "".join(map(self.stream(()).push, ids))
+
+    def tokens_that_may_end(self, tag: str) -> NDArray[np.bool_]:
+        """By id: whether the token's text could complete the tag, alone or after other tokens."""
+        if tag not in self._endings:
+            whole = tag.encode()
+            ends = tuple(whole[at:] for at in range(len(whole)))
+            pieces = map(self._vocabulary.piece, range(self._size))
+            self._endings[tag] = np.array([piece.startswith(ends) or whole in piece for piece in pieces])
+        return self._endings[tag]
 
     def spell(self, token_id: int) -> bytes:
         """One token's bytes, even a special token's. Empty for an id that stands for nothing."""

@@ -31,6 +31,7 @@ KvCacheFlag = Annotated[
 ]
 ThreadsFlag = Annotated[int | None, flag(MODEL, "CPU threads.", show_default="one a core")]
 RandomWeightsFlag = Annotated[bool, flag(MODEL, "Run the model's shape with no download.", "--random-weights")]
+AdapterFlag = Annotated[str | None, flag(MODEL, "A PEFT LoRA adapter to merge into the weights.", metavar="DIR")]
 WorkersFlag = Annotated[int | None, flag(MODEL, "Run this many engines through Ray, one a device.", metavar="N")]
 RayAddressFlag = Annotated[str | None, flag(MODEL, "The Ray cluster for --workers.", show_default="a private one here")]
 
@@ -44,6 +45,18 @@ TauFlag = Annotated[
 TauFromFlag = Annotated[
     str, flag(SWEEP, "Where τ starts: decode (the last prompt token), prompt (position 0), or generated token N.")
 ]
+TauUntilFlag = Annotated[
+    str | None, flag(SWEEP, "End τ after N generated tokens, or with the thinking.", metavar="N|think")
+]
+TauGainFlag = Annotated[
+    str | None,
+    flag(
+        SWEEP, "Scale τ − 1 for each generated token: a list 1,1,0.5,0 whose last value holds, or a file.", metavar="G"
+    ),
+]
+TauGateFlag = Annotated[
+    float | None, flag(SWEEP, "Apply τ only after a token drawn at a decoding entropy above H nats.", metavar="H")
+]
 SamplesFlag = Annotated[int, flag(SWEEP, "Samples of each variant.", "-n")]
 SeedFlag = Annotated[int | None, flag(SWEEP, "The same seed gives the same traces.", show_default="drawn")]
 PairedFlag = Annotated[bool, flag(SWEEP, "Give every variant the same random numbers.", "--paired")]
@@ -53,6 +66,9 @@ TopPFlag = Annotated[float, flag(SAMPLING, "Keep the likeliest tokens that toget
 TopKFlag = Annotated[int, flag(SAMPLING, "Keep this many tokens; 0 keeps all.")]
 MinPFlag = Annotated[float, flag(SAMPLING, "Drop tokens below this share of the likeliest one.")]
 RepetitionPenaltyFlag = Annotated[float, flag(SAMPLING, "Above 1, discourages tokens already seen.")]
+PresencePenaltyFlag = Annotated[float, flag(SAMPLING, "Taken from the logit of each token already in the reply.")]
+FrequencyPenaltyFlag = Annotated[float, flag(SAMPLING, "Taken from a token's logit for each time it is in the reply.")]
+MinTokensFlag = Annotated[int, flag(SAMPLING, "No end token or stop text ends a trace within this many tokens.")]
 MaxTokensFlag = Annotated[
     int | None, flag(SAMPLING, "The longest a trace may be.", show_default="1024, or 32768 when thinking")
 ]
@@ -106,6 +122,7 @@ _SETUP_FLAGS = {
     "kv_cache": KvCacheFlag,
     "threads": ThreadsFlag,
     "random_weights": RandomWeightsFlag,
+    "adapter": AdapterFlag,
 }
 
 
@@ -133,4 +150,4 @@ def was_given(name: str, context: typer.Context) -> bool:
 
 def given(kind: type[T], context: typer.Context) -> T:
     """A dataclass, filled from the flags that have its fields' names."""
-    return kind(**{field.name: context.params[field.name] for field in fields(kind) if field.init})  # type: ignore[arg-type]
+    return kind(**{each.name: context.params[each.name] for each in fields(kind) if each.name in context.params})  # type: ignore[arg-type]

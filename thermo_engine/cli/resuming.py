@@ -47,8 +47,7 @@ class StoredResults:
         stored, traces, options = dict(record["settings"]), record["traces"], job.options
         wanted = {name: getattr(options, name) for name in stored if hasattr(options, name)} | self._engine_settings
         del wanted["device"]  # Another device with the same back end gives the same arithmetic.
-        # A result states the length limit after the cache has lowered it.
-        wanted["max_tokens"] = min(job.max_tokens, self._cache_tokens - len(job.tokens) + 1)
+        wanted["max_tokens"] = job.length_limit(self._cache_tokens)
         if all(map(os.path.isdir, folders := (stored["model"], wanted["model"]))) and os.path.samefile(*folders):
             del wanted["model"]
         for option, field in _MEASURES.items():

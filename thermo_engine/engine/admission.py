@@ -67,7 +67,7 @@ class Admission:
         leaders: dict[Hashable, Sequence] = {}  # Started just now with no reply yet, so others can share their rows.
         while sequence := self._next(counts):
             request, is_new = sequence.request, not len(sequence.reply)
-            group = (request, sequence.tau.key if request.tau_start == 0 else None) if is_new else sequence
+            group = (request, sequence.tau.key if request.schedule.start == 0 else None) if is_new else sequence
             leader = leaders[group].slot if group in leaders else None
             need, cached = self._need(sequence, follows=leader is not None)
             if not batch.sequences or (len(batch.sequences) < batch.size and self._pays(sequence, need, cached, room)):
@@ -112,7 +112,7 @@ class Admission:
         request, pool, length = sequence.request, self._pool, len(sequence.tokens)
         cached = shared = (length - 1) // pool.page_size
         if not follows:
-            found = pool.find(sequence.page_keys(sequence.tokens[:-1], pool.page_size))
+            found = pool.find(sequence.page_keys(sequence.tokens[:-1], sequence.gains, pool.page_size))
             cached, shared = len(found), sum(pool.holders(page) > 0 for page in found)
         usual = self._usual_length if request.stop_ids else request.max_tokens
         reply = min(max(usual, _GROWTH * len(sequence.reply)), request.max_tokens)

@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 
 from thermo_engine.engine.pages import PagePool, PageTables
 from thermo_engine.engine.sequence import Sequence
-from thermo_engine.kernels.step import FAILED, NOT_FORCED, Draws, Indices, Rows, SlotArrays, ranges
+from thermo_engine.kernels.step import FAILED, NO_GATE, NOT_FORCED, Draws, Floats, Indices, Rows, SlotArrays, ranges
 
 Mask = NDArray[np.bool_]
 
@@ -82,7 +82,7 @@ class Batch:
         self.size = size = len(arrays.tables)
         self.sequences: dict[int, Sequence] = {}  # By slot, oldest first.
         self.pages = PageTables(arrays, pool)
-        self.tokens = np.zeros((size, 0), np.int32)
+        self.tokens, self.gains = np.zeros((size, 0), np.int32), np.zeros((size, 0), np.float32)  # By position.
         self.prompt_length, self.length, self.known, self.max_length = np.zeros((4, size), np.int64)
         self.computed = np.zeros(size, np.int64)  # Positions whose keys and values are cached, or on their way.
         self.event_at = np.zeros(size, np.int64)  # The length at which it ends, or its budget must be checked.
@@ -93,7 +93,8 @@ class Batch:
         self.speculates, self.ngrams = np.zeros(size, bool), np.full(size, None)
         self.drafted, self._accepted = np.zeros((2, size), np.int64)
         self._arrays, self._free, self._ages = arrays, list(reversed(range(size))), itertools.count()
-        self._tau_start = np.zeros(size, np.int64)
+        self.gated, self._awaits_closing = np.zeros((2, size), bool)
+        self._closing_tokens = np.zeros(0, bool)  # The same for every request that has them.
         self._stop_ids: list[Indices] = []  # Each slot's first stop token, its second, and so on, or FAILED.
         self._wants = np.zeros((size, 5), np.int64)  # The last five fields of `_Layout`.
         self._epoch = np.zeros(size, np.int64)  # Raised to void a slot's draws in a step that is still pending.
@@ -128,12 +129,12 @@ class Batch:
         )
         if len(forced := (positions < self.known[slots]).nonzero()[0]):
             table[forced, 4] = self.tokens[slots[forced], positions[forced]]
-        gains = (row_positions >= self._tau_start[row_slots]).astype(np.float32)
+        tokens, gains = self.tokens[row_slots, row_positions], self.gains[row_slots, row_positions]
         attention_top = layout.attention_top if len(outputs) else 0
         return ScheduledStep(
             end=end,
             copies=copies,
-            rows=Rows(self.tokens[row_slots, row_positions], row_positions, row_slots, gains, attention_top),
+            rows=Rows(tokens, row_positions, row_slots, gains, attention_top),
             outputs=outputs,
             draws=Draws(table, layout.measure, layout.penalised),
             top_logprobs=layout.top_logprobs,
@@ -148,12 +149,14 @@ class Batch:
         unknown = ((self._epoch[step.slots] == step.epochs) & (step.positions >= self.known[step.slots])).nonzero()[0]
         self.tokens[step.slots[unknown], step.positions[unknown]] = ~unknown
 
-    def accept(self, step: ScheduledStep, tokens: Indices) -> tuple[Indices, list[Sequence]]:
-        """Takes the tokens that the step drew. Returns the draws that were kept, and the traces that have finished."""
-        slots, positions = step.slots, step.positions
-        stops = tokens == FAILED
+    def accept(self, step: ScheduledStep, results: Floats) -> tuple[Indices, list[Sequence]]:
+        """Takes the sampler's results. Returns the draws that were kept, and the traces that have finished."""
+        slots, positions, tokens = step.slots, step.positions, results[:, 0].astype(np.int64)
+        stops = tokens == FAILED  # Nothing that a step computed after one of these tokens can be kept.
         for stop_ids in self._stop_ids:
             stops |= tokens == stop_ids[slots]
+        if count_nonzero(self._awaits_closing):
+            stops |= self._awaits_closing[slots] & self._closing_tokens[tokens]
         in_chain = slots[1:] == slots[:-1]
         valid = (
             self._verify(step, tokens, stops, in_chain)
@@ -166,6 +169,8 @@ class Batch:
         self.tokens[slots, positions] = tokens
         self.length[slots] = lengths = positions + 1  # Of a slot's several draws, the last one counts.
         np.maximum(self.known, self.length, out=self.known)
+        if count_nonzero(self.gated):
+            self.gains[slots, positions] *= results[kept, 2] > self._arrays.reals[slots, -1]
 
         if len(followers := self.layout.followers):
             leaders, last = self.leader[followers], self.length[followers] - 1
@@ -219,34 +224,45 @@ class Batch:
 
     def add(self, sequence: Sequence, leader: int | None = None) -> int:
         """Gives it a slot, and no pages yet. A `leader` has the same tokens, and has computed none of them."""
-        request, sampling, arrays = sequence.request, sequence.request.sampling, self._arrays
+        request, sampling, schedule = sequence.request, sequence.request.sampling, sequence.request.schedule
         slot = sequence.slot = self._free.pop()
         length, max_length = len(sequence.tokens), len(request.prompt) + request.max_tokens
         self.sequences[slot] = sequence
         self._widen(max_length, len(request.stop_ids))
         self.tokens[slot, :length], sequence.tokens = sequence.tokens, request.prompt
+        gains = sequence.gains[:max_length]
+        self.gains[slot, : len(gains)], self.gains[slot, len(gains) : max_length] = gains, gains[-1]
         self.prompt_length[slot], self.max_length[slot] = len(request.prompt), max_length
         self.length[slot] = self.known[slot] = length
         self.age[slot], self.request_serial[slot] = next(self._ages), request.serial
-        self.trace_index[slot], self._tau_start[slot] = sequence.index, request.tau_start
+        self.trace_index[slot] = sequence.index
         self.streamed[slot], self.endless[slot] = request.streamed, not request.stop_ids
-        self.speculates[slot], self.ngrams[slot] = request.speculate, request.ngrams
-        for column, stop_id in zip(
-            self._stop_ids, itertools.chain(request.stop_ids, itertools.repeat(FAILED)), strict=False
-        ):
-            column[slot] = stop_id
-        penalised, reads = sampling.repetition_penalty != 1, request.logits_reader is not None
-        self._wants[slot] = sampling.measure, penalised, sampling.attention_top, sampling.top_logprobs, reads
-
-        arrays.taus[:, slot] = sequence.tau.values
-        arrays.integers[slot] = sequence.rng_key, sampling.top_k
-        arrays.reals[slot] = sequence.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty
-        arrays.settings_sent[slot] = False
-
+        self.gated[slot] = gated = schedule.gate is not None
+        self.speculates[slot], self.ngrams[slot] = request.speculate and not gated, request.ngrams
+        if sequence.tau_ends and schedule.closing_tokens is not None:
+            self._awaits_closing[slot], self._closing_tokens = True, schedule.closing_tokens
+        padded = itertools.chain(request.stop_ids, itertools.repeat(FAILED))
+        for stop_ids, stop_id in zip(self._stop_ids, padded, strict=False):
+            stop_ids[slot] = stop_id
+        measure, reads = sampling.measure or gated, request.logits_reader is not None
+        self._wants[slot] = measure, sampling.penalised, sampling.attention_top, sampling.top_logprobs, reads
+        self._write_settings(slot, sequence)
         self._follow(slot, slot if leader is None else leader)
         self._force(slot, sequence.forced)
         self._check_budget(slot)
         return slot
+
+    def _write_settings(self, slot: int, sequence: Sequence) -> None:
+        arrays, request, sampling = self._arrays, sequence.request, sequence.request.sampling
+        penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+        gate = NO_GATE if request.schedule.gate is None else request.schedule.gate
+        arrays.taus[:, slot] = sequence.tau.values
+        arrays.integers[slot] = sequence.rng_key, sampling.top_k, len(request.prompt)
+        arrays.reals[slot] = sequence.temperature, sampling.top_p, sampling.min_p, *penalties, gate
+        arrays.biases[slot] = 0
+        if sampling.biases:
+            arrays.biases[slot, : len(sampling.biases)] = sampling.biases
+        arrays.settings_sent[slot] = False
 
     def remove(self, slots: list[int]) -> None:
         """Gives each trace its tokens back, and frees its slot and pages."""
@@ -256,6 +272,8 @@ class Batch:
         for slot in slots:
             sequence, length = self.sequences.pop(slot), self.length[slot]
             sequence.slot, sequence.tokens = None, self.tokens[slot, :length].copy()
+            if self.gated[slot] or sequence.request.schedule.closing_tokens is not None:
+                sequence.gains = self.gains[slot, : self.max_length[slot]].copy()
             sequence.forced = self.tokens[slot, length : self.known[slot]].tolist()
             sequence.request.drafted_tokens += int(self.drafted[slot])
             sequence.request.accepted_tokens += int(self._accepted[slot])
@@ -263,6 +281,7 @@ class Batch:
             self.leader[slot] = slot
         self.computed[slots] = self.drafted[slots] = self._accepted[slots] = 0
         self.fork_at[slots], self.speculates[slots], self.ngrams[slots] = NEVER, False, None
+        self.gated[slots] = self._awaits_closing[slots] = False
         self._epoch[slots] += 1
         self._free += slots
         self._forget_layout()
@@ -293,7 +312,7 @@ class Batch:
     def _follow(self, slot: int, leader: int) -> None:
         self.leader[slot] = leader
         if self._tau_key(slot) != self._tau_key(leader):
-            self.fork_at[leader] = self._tau_start[slot]
+            self.fork_at[leader] = min(self.sequences[slot].request.schedule.start, NEVER)
         self._forget_layout()
 
     def _on_event(self, slot: int) -> Sequence | None:
@@ -307,8 +326,16 @@ class Batch:
         elif length == self.max_length[slot]:
             sequence.finish_reason = "length"
         else:
+            self._check_closing(slot)
             self._check_budget(slot)
         return sequence if sequence.finish_reason else None
+
+    def _check_closing(self, slot: int) -> None:
+        sequence, (length, token) = self.sequences[slot], self._last_token(slot)
+        if sequence.tau_ends and self._closing_tokens[token]:
+            if sequence.tau_ends(self.tokens[slot, self.prompt_length[slot] : length]):
+                self.gains[slot, length - 1 :], self._awaits_closing[slot], sequence.tau_ends = 0, False, None
+            self._take_back(slot)
 
     def _check_budget(self, slot: int) -> None:
         budget, begin, length = self.sequences[slot].budget, self.prompt_length[slot], self.length[slot]
@@ -318,14 +345,18 @@ class Batch:
         self.event_at[slot] = min(due, self.max_length[slot])
 
     def _force(self, slot: int, tokens: list[int]) -> None:
-        """They come next, over any that were forced before. A pending step's free draw there is taken back."""
+        """They come next, over any that were forced before."""
         begin = self.length[slot]
         if tokens := tokens[: self.max_length[slot] - begin]:
             self.tokens[slot, begin : begin + len(tokens)] = tokens
             self.known[slot] = max(self.known[slot], begin + len(tokens))
-            self.computed[slot] = min(self.computed[slot], self.length[slot] - 1)
-            self.pages.writable[slot] = 0
-            self._epoch[slot] += 1
+            self._take_back(slot)
+
+    def _take_back(self, slot: int) -> None:
+        """Whatever a pending step has computed from the slot's last token on will be computed again."""
+        self.computed[slot] = min(self.computed[slot], self.length[slot] - 1)
+        self.pages.writable[slot] = 0
+        self._epoch[slot] += 1
 
     def _last_token(self, slot: int) -> tuple[int, int]:
         """With the length, since a follower's draw may have been voided while its leader's stood."""
@@ -338,9 +369,9 @@ class Batch:
     def _widen(self, tokens: int, stop_ids: int) -> None:
         """The tables grow to the largest request so far, since a whole context for each slot would waste memory."""
         if (width := self.tokens.shape[1]) < tokens:
-            wider, used = np.zeros((self.size, max(tokens, 2 * width)), np.int32), list(self.sequences)
-            wider[used, :width] = self.tokens[used]
-            self.tokens = wider
+            used, old = list(self.sequences), (self.tokens, self.gains)
+            self.tokens, self.gains = (np.zeros((self.size, max(tokens, 2 * width)), table.dtype) for table in old)
+            self.tokens[used, :width], self.gains[used, :width] = (table[used] for table in old)
         self._stop_ids += [np.full(self.size, FAILED) for _ in range(stop_ids - len(self._stop_ids))]
 
     def _forget_layout(self) -> None:

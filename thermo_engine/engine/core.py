@@ -41,6 +41,7 @@ class Output(NamedTuple):
     indices: list[int]  # Whose each token is. A trace may have several, in order.
     tokens: list[int]
     measures: list[list[float]]  # For each token, if the request asked: the other columns of `Runner.launch`.
+    gains: list[float]  # For each token, if the request has a gate: that of the query that predicted it.
     finished: list[Sequence]
 
 
@@ -49,6 +50,8 @@ class Inbox(SimpleQueue[list[Output] | BaseException]):
 
     interval = 0.0  # The least seconds between two deliveries, unless a trace ends. Waking a caller slows the steps.
     due = 0.0
+    max_unread_tokens: int | None = None  # If the caller falls so far behind, its traces are ended.
+    sent_tokens = read_tokens = 0  # The engine counts the first, and the caller the second.
 
 
 class Load(NamedTuple):
@@ -128,7 +131,7 @@ class EngineCore:
             if self._unfinished:
                 self._step()
         except Exception as error:
-            self._fail(error)
+            self._fail(error, list(self._unfinished))
         self._deliver()
 
     def _step(self) -> None:
@@ -146,21 +149,24 @@ class EngineCore:
 
     def _collect(self, step: PendingStep) -> None:
         batch, results = self.scheduler.batch, step.results()
-        kept, finished = batch.accept(step.scheduled, results[:, 0].astype(np.int64))
+        kept, finished = batch.accept(step.scheduled, results)
         streamed = kept[batch.streamed[step.scheduled.slots[kept]]]
-        outputs = self._outputs(step.scheduled.slots[streamed], results[streamed]) if len(streamed) else {}
+        outputs = self._outputs(step.scheduled, streamed, results[streamed]) if len(streamed) else {}
         self._report(outputs, finished)
 
-    def _outputs(self, slots: Indices, results: Floats) -> dict[Request, Output]:
+    def _outputs(self, step: ScheduledStep, draws: Indices, results: Floats) -> dict[Request, Output]:
         """Cuts a step's draws up by request. Those of one request are adjacent."""
-        batch, outputs = self.scheduler.batch, {}
+        batch, slots, outputs = self.scheduler.batch, step.slots[draws], {}
         serials = batch.request_serial[slots]
         starts = ((serials[1:] != serials[:-1]).nonzero()[0] + 1).tolist()
         indices, tokens = batch.trace_index[slots].tolist(), results[:, 0].astype(np.int64).tolist()
         for begin, end in pairwise([0, *starts, len(slots)]):
             request = batch.sequences[slots[begin]].request
             measures = results[begin:end, 1:].tolist() if request.sampling.measure else []
-            outputs[request] = Output(request, indices[begin:end], tokens[begin:end], measures, [])
+            gains = []
+            if request.schedule.gate is not None:
+                gains = batch.gains[slots[begin:end], step.positions[draws[begin:end]] - 1].tolist()
+            outputs[request] = Output(request, indices[begin:end], tokens[begin:end], measures, gains, [])
         return outputs
 
     def _report(self, outputs: dict[Request, Output], finished: list[Sequence]) -> None:
@@ -169,7 +175,7 @@ class EngineCore:
             self._unfinished.difference_update(finished)
         for sequence in finished:
             request = sequence.request
-            outputs.setdefault(request, Output(request, [], [], [], [])).finished.append(sequence)
+            outputs.setdefault(request, Output(request, [], [], [], [], [])).finished.append(sequence)
             _inbox(request).due = 0
         for request, output in outputs.items():
             self._outbox.setdefault(_inbox(request), []).append(output)
@@ -178,7 +184,16 @@ class EngineCore:
         now = time.monotonic()
         for inbox in [inbox for inbox in self._outbox if inbox.due <= now]:
             inbox.due = now + inbox.interval
-            inbox.put(self._outbox.pop(inbox))
+            outputs = self._outbox.pop(inbox)
+            inbox.put(outputs)
+            if (limit := inbox.max_unread_tokens) is not None:
+                unread = inbox.sent_tokens - inbox.read_tokens
+                inbox.sent_tokens += sum(len(output.tokens) for output in outputs)
+                if unread > limit:
+                    error = ThermoError(
+                        f"more than {limit:,} tokens went unread, so the traces were ended; read faster"
+                    )
+                    self._fail(error, [each for each in self._unfinished if _inbox(each.request) is inbox])
 
     def _add(self, sequences: list[Sequence]) -> None:
         self._unfinished.update(sequences)
@@ -190,9 +205,9 @@ class EngineCore:
             sequence.finish_reason = "cancelled"
         self._report({}, sequences)
 
-    def _fail(self, error: BaseException) -> None:
-        """Ends every trace. Only steps that were launched reach the prefix cache, so the engine can go on."""
-        failed, self._unfinished, self._pending = list(self._unfinished), set(), None
+    def _fail(self, error: BaseException, failed: list[Sequence]) -> None:
+        """Only steps that were launched reach the prefix cache, so the engine can go on."""
+        self._unfinished.difference_update(failed)
         for sequence in failed:
             sequence.finish_reason = "error"
         self.scheduler.finish(failed)
@@ -202,8 +217,8 @@ class EngineCore:
             inbox.put(error)
 
     def _stop(self) -> None:
-        self._fail(ThermoError("the engine was closed while it was generating"))
-        self._stopped = True
+        self._fail(ThermoError("the engine was closed while it was generating"), list(self._unfinished))
+        self._stopped, self._pending = True, None
         del self.launch  # It holds the weights and the cache.
 
 

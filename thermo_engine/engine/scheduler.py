@@ -69,8 +69,9 @@ class Scheduler:
         for slot in slots:
             keys = self._reuse_cached_pages(slot) if budget else []
             begin = int(batch.computed[slot])
-            # A shared row gives one draw to each trace, so a leader takes its forced tokens one at a time.
-            known = batch.known[slot] if batch.layout.group_sizes[slot] == 1 else max(batch.length[slot], begin + 1)
+            # Forced tokens go one at a time on a shared row, and where each one's gain depends on the draw before it.
+            one_by_one = batch.layout.group_sizes[slot] > 1 or batch.gated[slot]
+            known = max(batch.length[slot], begin + 1) if one_by_one else batch.known[slot]
             goal = int(min(known, batch.fork_at[slot], max(batch.event_at[slot] - 1, end[slot])))
             if goal - begin > 1:
                 goal = begin if keys and keys[0] in claimed else min(goal, begin + budget)
@@ -83,7 +84,7 @@ class Scheduler:
         batch, size = self.batch, self.pool.page_size
         reusable = min(batch.length[slot] - 1, batch.fork_at[slot])  # The last token must give its logits.
         first = batch.computed[slot] // size
-        keys = batch.sequences[slot].page_keys(batch.tokens[slot, :reusable], size)[first:]
+        keys = batch.sequences[slot].page_keys(batch.tokens[slot, :reusable], batch.gains[slot], size)[first:]
         if found := self.pool.find(keys):
             batch.pages.replace(slot, first, found)
             batch.computed[slot] = (first + len(found)) * size
@@ -92,7 +93,7 @@ class Scheduler:
     def _cache_pages(self, slot: int, begin: int, end: int) -> None:
         """Gives the prefix cache the pages that positions [begin, end) have filled."""
         batch, size = self.batch, self.pool.page_size
-        keys = batch.sequences[slot].page_keys(batch.tokens[slot, :end], size)[begin // size :]
+        keys = batch.sequences[slot].page_keys(batch.tokens[slot, :end], batch.gains[slot], size)[begin // size :]
         for key, page in zip(keys, batch.pages.of(slot, begin // size), strict=False):
             self.pool.remember(key, page)
 

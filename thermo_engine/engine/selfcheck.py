@@ -19,7 +19,7 @@ from thermo_engine.engine.batch import Reading
 from thermo_engine.engine.decoder import Decoder
 from thermo_engine.engine.runner import DRAWS_AT_ONCE, Runner
 from thermo_engine.engine.scheduler import Scheduler
-from thermo_engine.engine.sequence import Request, Sequence, TauMap
+from thermo_engine.engine.sequence import Request, Sequence, TauMap, TauSchedule
 from thermo_engine.errors import ThermoError
 from thermo_engine.kernels.fixture import KernelFixture
 from thermo_engine.kernels.interface import Backend
@@ -178,7 +178,8 @@ def _whole_step(fixture: KernelFixture) -> Tensor:
     runner = Runner(Decoder(config, Weights(config, RandomTensors(config)), backend), 16 * config.layers * page_bytes)
     scheduler = Scheduler(runner.slots, runner.pool, runner.costs, backend.step_tokens)
     logits: list[Tensor] = []
-    request = Request(np.arange(backend.page_size, dtype=np.int32), backend.page_size - 1, max_tokens=3)
+    prompt = np.arange(backend.page_size, dtype=np.int32)
+    request = Request(prompt, TauSchedule.constant(len(prompt) - 1), max_tokens=3)
     taus = np.random.default_rng(0).uniform(0.6, 1.4, (3, config.layers, config.heads))
     scheduler.waiting.add([Sequence(request, TauMap.filled(tau, *tau.shape), i) for i, tau in enumerate(taus)])
     for is_last in (False, False, True):  # The shared prompt, its last token under each τ, and the decode step.

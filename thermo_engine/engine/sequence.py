@@ -34,9 +34,16 @@ class SamplingParams:
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    biases: tuple[tuple[int, float, int], ...] = ()  # As in `SlotArrays`.
     measure: bool = False  # Whether log-probabilities and decoding entropies are wanted.
     attention_top: int = 0  # The K of attention entropy, or 0 for none.
     top_logprobs: int = 0
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.biases)
 
 
 class Budget(Protocol):
@@ -48,12 +55,26 @@ class Budget(Protocol):
         """Returns the tokens to force, and moves `due` on, or to None."""
 
 
+@dataclass(frozen=True, eq=False)
+class TauSchedule:
+    """When τ applies. A position's query uses 1 + gain × (τ − 1)."""
+
+    start: int  # Before this position the gain is 0.
+    gains: NDArray[np.float32]  # By position, from 0. The last one holds from there on.
+    gate: float | None = None  # A position keeps its gain only if its token was drawn at a higher decoding entropy.
+    closing_tokens: NDArray[np.bool_] | None = None  # By id: those after which `Sequence.tau_ends` is asked.
+
+    @classmethod
+    def constant(cls, start: int) -> "TauSchedule":
+        return cls(start, (np.arange(start + 1) == start).astype(np.float32))
+
+
 @dataclass(eq=False)
 class Request:
     """What the traces of one prompt have in common."""
 
     prompt: Tokens
-    tau_start: int  # The first position whose query feels τ.
+    schedule: TauSchedule
     max_tokens: int
     sampling: SamplingParams = field(default_factory=SamplingParams)
     stop_ids: frozenset[int] = frozenset()
@@ -71,7 +92,7 @@ class Request:
 
 @dataclass(eq=False)
 class Sequence:
-    """One trace. While it has a slot, the batch owns its `tokens` and `forced`, and gives them back when it leaves."""
+    """One trace. While it has a slot, the batch owns its `tokens`, `gains` and `forced`, until it leaves."""
 
     request: Request
     tau: TauMap
@@ -80,24 +101,29 @@ class Sequence:
     rng_key: int = 0  # A signed 64-bit number.
     forced: list[int] = field(default_factory=list)  # Tokens to take next, in place of sampling.
     budget: Budget | None = None
+    tau_ends: Callable[[Tokens], bool] | None = None  # Whether the reply so far has ended τ.
     tokens: Tokens = field(init=False)  # The prompt, and then the reply.
+    gains: NDArray[np.float32] = field(init=False)  # The schedule's, as its gate and `tau_ends` have left them.
     slot: int | None = None
     finish_reason: FinishReason | None = None
     _page_keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.tokens = self.request.prompt
+        self.tokens, self.gains = self.request.prompt, self.request.schedule.gains
 
     @property
     def reply(self) -> Tokens:
         return self.tokens[len(self.request.prompt) :]
 
-    def page_keys(self, tokens: Tokens, page_size: int) -> list[bytes]:
-        """The identity of each page that `tokens` fill: its tokens and τ, and those of every page before it."""
-        keys, tau, start = self._page_keys, self.tau.key, self.request.tau_start
+    def page_keys(self, tokens: Tokens, gains: NDArray[np.float32], page_size: int) -> list[bytes]:
+        """The identity of each page that `tokens` fill: its tokens, τ and gains, and those of every page before it."""
+        keys, tau = self._page_keys, self.tau.key
         for first in range(len(keys) * page_size, len(tokens) - page_size + 1, page_size):
-            applied = b"%d:%b" % (max(start, first), tau) if tau and start < first + page_size else b""
-            keys.append(digest(keys[-1] if keys else b"", tokens[first : first + page_size].tobytes(), applied))
+            page = slice(first, first + page_size)
+            applied = b""
+            if tau and first + page_size > self.request.schedule.start:
+                applied = tau + gains.take(range(page.start, page.stop), mode="clip").tobytes()
+            keys.append(digest(keys[-1] if keys else b"", tokens[page].tobytes(), applied))
         return keys[: len(tokens) // page_size]
 
 

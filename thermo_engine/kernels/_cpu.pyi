@@ -34,7 +34,16 @@ class Cpu:
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
     def pack(self, weight: ndarray, columns: ndarray, matrix: ndarray, /) -> None: ...
     def store_tokens(
-        self, tokens: ndarray, positions: ndarray, slots: ndarray, tables: ndarray, sampled: ndarray, cached: ndarray, /
+        self,
+        tokens: ndarray,
+        positions: ndarray,
+        slots: ndarray,
+        tables: ndarray,
+        gains: ndarray,
+        reals: ndarray,
+        sampled: ndarray,
+        cached: ndarray,
+        /,
     ) -> None: ...
     def unpack(self, matrix: ndarray, columns: ndarray, out: ndarray, /) -> None: ...
     def linear(self, x: ndarray, matrix: ndarray, bias: ndarray | None, gated: bool, out: ndarray, /) -> None: ...
@@ -77,6 +86,7 @@ class Cpu:
         draws: ndarray,
         integers: ndarray,
         reals: ndarray,
+        biases: ndarray,
         tables: ndarray,
         cached: ndarray,
         measure: bool,

@@ -137,7 +137,12 @@ class CpuBackend(Backend[Packed, Step]):
     def store_tokens(self, step: Step) -> None:
         state = step.state
         self.native.store_tokens(
-            step.tokens.numpy(), *_paging(step), state.sampled.numpy(), state.cached_tokens.numpy()
+            step.tokens.numpy(),
+            *_paging(step),
+            step.gains.numpy(),
+            state.reals.numpy(),
+            state.sampled.numpy(),
+            state.cached_tokens.numpy(),
         )
 
     def embed(self, tokens: Tensor, matrix: Packed) -> Tensor:
@@ -176,7 +181,13 @@ class CpuBackend(Backend[Packed, Step]):
         return torch.from_numpy(out.reshape(len(out), -1))
 
     def sample(self, logits: Tensor, draws: Draws, state: DeviceState, out: Tensor) -> None:
-        settings = state.host.integers, state.host.reals, state.host.tables, state.cached_tokens.numpy()
+        settings = (
+            state.host.integers,
+            state.host.reals,
+            state.host.biases,
+            state.host.tables,
+            state.cached_tokens.numpy(),
+        )
         self.native.sample(logits.numpy(), draws.table, *settings, draws.measure, out.numpy())
 
 

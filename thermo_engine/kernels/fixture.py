@@ -79,8 +79,9 @@ class KernelFixture:
                 slots.tables[slot, position // size] = pages = pages + 1
         slots.tables[1:TRACES, : PREFIX // size] = slots.tables[0, : PREFIX // size]
         slots.taus[-1] = np.random.default_rng(3).uniform(0.6, 1.4, slots.taus[-1].shape)
-        slots.integers[:] = [((slot - 5) << 40, slot % 4 * 5) for slot in range(len(LENGTHS))]
-        slots.reals[:] = [(i % 5 / 3, 1 - i % 3 / 5, i % 2 / 20, 1.05 if i < 12 else 1) for i in range(len(LENGTHS))]
+        slots.integers[:] = [((slot - 5) << 40, slot % 4 * 5, 20) for slot in range(len(LENGTHS))]
+        slots.reals[:, :3] = [(slot % 5 / 3, 1 - slot % 3 / 5, slot % 2 / 20) for slot in range(len(LENGTHS))]
+        slots.reals[:12, 3:6], slots.biases[:12, 0] = (1.05, 0.5, 0.1), (1, 21, 50)  # The first 12 have penalties.
         state = self.backend.new_state(slots, config, pages + 1)
         state.cached_tokens.copy_(torch.arange(size) * 997 % config.vocab)
         return state

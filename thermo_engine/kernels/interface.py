@@ -128,7 +128,8 @@ class Backend(ABC, Generic[MatrixT, StepT]):
     def store_tokens(self, step: StepT) -> None:
         """Fills in the tokens that stand for the previous step's draws, and writes all to `state.cached_tokens`.
 
-        A failed draw becomes token 0. The host throws that row's results away.
+        Such a row loses its gain unless the draw's entropy is above its slot's gate. A failed draw becomes token 0, and
+        the host throws that row's results away.
         """
 
     @abstractmethod

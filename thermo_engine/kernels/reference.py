@@ -43,7 +43,9 @@ class ReferenceBackend(Backend[Projection, Step]):
 
     def store_tokens(self, step: Step) -> None:
         pending = step.tokens < 0
-        step.tokens[pending] = step.state.sampled[~step.tokens[pending], 0].clamp(min=0).int()
+        tokens, _, entropies = step.state.sampled[~step.tokens[pending]].T
+        step.tokens[pending] = tokens.clamp(min=0).int()
+        step.gains[pending] *= entropies > step.state.reals[step.slots[pending], -1]
         step.state.cached_tokens[self._places(step)] = step.tokens
 
     def _places(self, step: Step) -> tuple[Tensor, Tensor]:
@@ -102,17 +104,14 @@ class ReferenceBackend(Backend[Projection, Step]):
 
     def sample(self, logits: Tensor, draws: Draws, state: DeviceState, out: Tensor) -> None:
         for index, (output, slot, leader, position, token) in enumerate(draws.table.tolist()):
-            rng_key, top_k = state.integers[slot].tolist()
-            temperature, top_p, min_p, penalty = state.reals[slot].tolist()
+            rng_key, top_k, _ = state.integers[slot].tolist()
+            temperature, top_p, min_p = state.reals[slot, :3].tolist()
             own = logits[output].double()
             if not own.isfinite().all():
                 out[index] = out.new_tensor([FAILED, 0, 0])
                 continue
             if token == NOT_FORCED:
-                scores = own.clone()
-                if penalty != 1:
-                    seen = state.cached_tokens[state.tables[leader]].flatten()[:position]
-                    scores[seen] = torch.where(own[seen] > 0, own[seen] / penalty, own[seen] * penalty)
+                scores = penalise(own, state, slot, leader, position) if draws.penalised else own
                 token = choose(scores, temperature, top_k, top_p, min_p, rng_key, position)
             out[index] = out.new_tensor([token, float(own.log_softmax(0)[token]), float(entropy_of(own))])
 
@@ -136,6 +135,18 @@ def rotate(x: Tensor, step: Step) -> Tensor:
 def entropy_of(scores: Tensor) -> Tensor:
     entropy: Tensor = torch.special.entr(scores.softmax(-1)).sum(-1)
     return entropy
+
+
+def penalise(logits: Tensor, state: DeviceState, slot: int, leader: int, position: int) -> Tensor:
+    tokens, amounts, ends = state.biases[slot].T
+    scores = logits.index_add(0, tokens.long(), (amounts * (position < ends)).to(logits.dtype))
+    repetition, presence, frequency = state.reals[slot, 3:6].tolist()
+    if (repetition, presence, frequency) == (1, 0, 0):
+        return scores
+    seen = state.cached_tokens[state.tables[leader]].flatten()[:position]
+    scores[seen] = torch.where(scores[seen] > 0, scores[seen] / repetition, scores[seen] * repetition)
+    counts = seen[int(state.integers[slot, 2]) :].bincount(minlength=len(scores))
+    return scores - frequency * counts - presence * (counts > 0)
 
 
 def choose(

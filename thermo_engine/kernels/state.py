@@ -29,9 +29,9 @@ class DeviceState:
         self.host, self._rope, self._device, self._mirrored = host, config.rope, device, mirrored
         self.page_size = page_size
         self.group = config.heads // config.kv_heads  # Query heads for each KV head.
-        self.taus, self.integers, self.reals, self.tables = (
+        self.taus, self.integers, self.reals, self.biases, self.tables = (
             torch.from_numpy(values).to(device, copy=mirrored)
-            for values in (host.taus, host.integers, host.reals, host.tables)
+            for values in (host.taus, host.integers, host.reals, host.biases, host.tables)
         )
         # RoPE's cos and sin by position. A long context's are large and slow to make, so they are filled as needed.
         shape = host.tables.shape[1] * page_size, config.head_dim // 2
@@ -65,9 +65,10 @@ class DeviceState:
     def _send_settings(self) -> None:
         host = self.host
         if len(new := (~host.settings_sent).nonzero()[0]):
-            arrays = new, host.taus[:, new], host.integers[new], host.reals[new]
-            slots, taus, integers, reals = StagingBuffer(arrays, self._device).tensors
+            arrays = new, host.taus[:, new], host.integers[new], host.reals[new], host.biases[new]
+            slots, taus, integers, reals, biases = StagingBuffer(arrays, self._device).tensors
             self.taus[:, slots], self.integers[slots], self.reals[slots] = taus, integers, reals
+            self.biases[slots] = biases
             host.settings_sent[new] = True
 
     def _send_pages(self) -> None:

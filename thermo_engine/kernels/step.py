@@ -14,23 +14,30 @@ Floats = NDArray[np.float32]
 
 NOT_FORCED = -1  # In a draw: sample the token.
 FAILED = -1  # From the sampler, in place of a token: the logits were not all finite.
+NO_GATE = -np.inf  # Every entropy is above it.
+MAX_BIASES = 512
 
 
 class SlotArrays:
     """What the kernels look up by slot. It changes only when a trace is admitted or gets a page.
 
     The columns of `integers`:
-        rng_key   round r of a draw uses Philox4x32-10 with this key and the counter (position, r, 0, 0)
-        top_k     0 for no limit
-    The columns of `reals`: temperature (0 is greedy), top_p, min_p, repetition penalty.
+        rng_key         round r of a draw uses Philox4x32-10 with this key and the counter (position, r, 0, 0)
+        top_k           0 for no limit
+        prompt_length   the presence and frequency penalties count only the tokens after it
+    The columns of `reals`: temperature (0 is greedy), top_p, min_p, the repetition, presence and frequency penalties,
+    and the gate: the decoding entropy above which the next row keeps its gain.
+    An entry of `biases` is a token, what is added to its logit, and the position from which that no longer holds.
+    Unused entries come last, and are 0.
 
-    They apply in transformers' order: penalty, temperature, top-k, top-p, min-p. Tokens tied at a cut all stay.
+    They apply in vLLM's order: biases, penalties, temperature, top-k, top-p, min-p. Tokens tied at a cut all stay.
     """
 
     def __init__(self, slots: int, max_pages: int, layers: int, heads: int) -> None:
         self.taus = np.ones((layers, slots, heads), np.float32)
-        self.integers = np.zeros((slots, 2), np.int64)
-        self.reals = np.ones((slots, 4), np.float32)
+        self.integers = np.zeros((slots, 3), np.int64)
+        self.reals = np.tile(np.array([1, 1, 0, 1, 0, 0, NO_GATE], np.float32), (slots, 1))
+        self.biases = np.zeros((slots, MAX_BIASES, 3), np.float32)
         self.tables = np.zeros((slots, max_pages), np.int32)
         self.page_counts = np.zeros(slots, np.int64)
         # A device with its own copy is sent only what it lacks: new settings, and the end of a page table.
@@ -60,7 +67,7 @@ class Draws(NamedTuple):
 
     table: NDArray[np.int32]  # [draws, 5]
     measure: bool = False  # Whether log-probabilities and entropies are wanted.
-    penalised: bool = False  # Whether any slot has a penalty.
+    penalised: bool = False  # Whether any slot has a penalty or a bias.
 
 
 def ranges(begins: Indices, counts: Indices) -> Indices:

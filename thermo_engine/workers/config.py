@@ -33,6 +33,8 @@ class WorkerConfig(EngineConfig):
             "revision": checkpoint.revision,  # The driver's commit, so that a branch that moves cannot mix two models.
             "device": "cpu" if device == "auto" and setup.backend.startswith("cpu") else device,
         }
+        if setup.adapter is not None and os.path.isdir(setup.adapter):
+            changes["adapter"] = os.path.abspath(setup.adapter)
         model = os.path.abspath(name) if os.path.isdir(name) else name
         return cls(name=name, model=model, **setup.as_keywords() | changes)
 

@@ -22,12 +22,26 @@ def cache_place(POSITIONS, SLOTS, TABLES, row, rows, width, PAGE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows", "width"])
 def store_row_tokens(
-    TOKENS, POSITIONS, SLOTS, TABLES, SAMPLED, CACHED, rows, width, PAGE: tl.constexpr, BLOCK: tl.constexpr
+    TOKENS,
+    POSITIONS,
+    SLOTS,
+    TABLES,
+    GAINS,
+    REALS,
+    SAMPLED,
+    CACHED,
+    rows,
+    width,
+    PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     position, real, page = cache_place(POSITIONS, SLOTS, TABLES, row, rows, width, PAGE)
     token = tl.load(TOKENS + row, mask=real, other=0)
     drawn = tl.load(SAMPLED + (-1 - token) * 3, mask=token < 0, other=0.0)
+    entropy = tl.load(SAMPLED + (-1 - token) * 3 + 2, mask=token < 0, other=0.0)
+    gate = tl.load(REALS + tl.load(SLOTS + row, mask=real, other=0) * 7 + 6)
+    tl.store(GAINS + row, tl.zeros_like(gate), mask=(token < 0) & (entropy <= gate))
     token = tl.where(token < 0, tl.maximum(drawn, 0.0).to(tl.int32), token)
     tl.store(TOKENS + row, token, mask=real)
     tl.store(CACHED + page * PAGE + position % PAGE, token, mask=real)
@@ -36,8 +50,8 @@ def store_row_tokens(
 def store_tokens(step: Step) -> None:
     rows, state = len(step.tokens), step.state
     store_row_tokens[(triton.cdiv(rows, 128),)](
-        step.tokens, step.positions, step.slots, state.tables, state.sampled, state.cached_tokens,
-        rows, state.tables.shape[1], PAGE=state.page_size, BLOCK=128, num_warps=4, **FMA,
+        step.tokens, step.positions, step.slots, state.tables, step.gains, state.reals, state.sampled,
+        state.cached_tokens, rows, state.tables.shape[1], PAGE=state.page_size, BLOCK=128, num_warps=4, **FMA,
     )  # fmt: skip
 
 

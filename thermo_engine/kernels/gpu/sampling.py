@@ -1,5 +1,6 @@
 """Sampling on the device with no sort of the vocabulary: the algorithm and random streams of `reference.choose`."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -115,7 +116,7 @@ def sample_rows(
     draw = tl.program_id(0).to(tl.int64)
     fields = DRAWS + draw * 5
     output, slot = tl.load(fields).to(tl.int64), tl.load(fields + 1)
-    integers, reals = INTEGERS + slot * 2, REALS + slot * 4
+    integers, reals = INTEGERS + slot * 3, REALS + slot * 7
     logits = LOGITS + output * VOCAB
     scores = SCORES + tl.where(penalised != 0, draw, output) * VOCAB
     peaks = lane_peaks(scores, VOCAB, BLOCK)
@@ -148,30 +149,52 @@ def sample_rows(
 
 
 @triton.jit(do_not_specialize=["width"])
-def penalise_rows(
-    LOGITS, SCORES, DRAWS, REALS, TABLES, CACHED, width, VOCAB: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr
+def count_tokens(
+    COUNTS, DRAWS, INTEGERS, TABLES, CACHED, width, VOCAB: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """`SCORES` starts as a copy of each draw's logits. A repeated token is written several times, with one value."""
+    """For each draw and token: twice its count in the reply so far, plus 1 if it is in the prompt."""
     draw = tl.program_id(0).to(tl.int64)
     fields = DRAWS + draw * 5
-    logits, penalty = LOGITS + tl.load(fields).to(tl.int64) * VOCAB, tl.load(REALS + tl.load(fields + 1) * 4 + 3)
-    table, end = TABLES + tl.load(fields + 2) * width, tl.where(penalty != 1, tl.load(fields + 3), 0)
+    table, end = TABLES + tl.load(fields + 2) * width, tl.load(fields + 3)
+    prompt_length = tl.load(INTEGERS + tl.load(fields + 1) * 3 + 2)
     for start in range(0, end, BLOCK):
         at = start + tl.arange(0, BLOCK)
         page = tl.load(table + at // PAGE, mask=at < end, other=0).to(tl.int64)
-        token = tl.load(CACHED + page * PAGE + at % PAGE, mask=at < end, other=0)
-        logit = tl.load(logits + token)
-        tl.store(SCORES + draw * VOCAB + token, tl.where(logit > 0, logit / penalty, logit * penalty), mask=at < end)
+        count = COUNTS + draw * VOCAB + tl.load(CACHED + page * PAGE + at % PAGE, mask=at < end, other=0)
+        tl.atomic_or(count, 1, mask=(at < end) & (at < prompt_length), sem="relaxed")
+        tl.atomic_add(count, 2, mask=(at < end) & (at >= prompt_length), sem="relaxed")
+
+
+@triton.jit
+def penalise_blocks(SCORES, COUNTS, DRAWS, REALS, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    draw, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    reals = REALS + tl.load(DRAWS + draw * 5 + 1) * 7
+    repetition, presence, frequency = tl.load(reals + 3), tl.load(reals + 4), tl.load(reals + 5)
+    count = tl.load(COUNTS + draw * VOCAB + i, mask=i < VOCAB, other=0)
+    score = tl.load(SCORES + draw * VOCAB + i, mask=count > 0, other=0.0)
+    score = tl.where(score > 0, score / repetition, score * repetition)
+    score -= frequency * (count // 2) + tl.where(count > 1, presence, 0.0)
+    tl.store(SCORES + draw * VOCAB + i, score, mask=count > 0)
+
+
+def _penalised(logits: Tensor, table: Tensor, state: DeviceState) -> Tensor:
+    """Each draw's logits, with its biases and penalties."""
+    scores, (tokens, amounts, ends) = logits[table[:, 0]], state.biases[table[:, 1]].unbind(2)
+    scores.scatter_add_(1, tokens.long(), amounts * (table[:, 3:4] < ends))
+    (draws, vocab), counts = scores.shape, torch.zeros_like(scores, dtype=torch.int32)
+    count_tokens[(draws,)](
+        counts, table, state.integers, state.tables, state.cached_tokens, state.tables.shape[1],
+        VOCAB=vocab, PAGE=state.page_size, BLOCK=1024, num_warps=4, **FMA,
+    )  # fmt: skip
+    penalise_blocks[draws, triton.cdiv(vocab, 4096)](
+        scores, counts, table, state.reals, VOCAB=vocab, BLOCK=4096, num_warps=4, **FMA
+    )
+    return scores
 
 
 def sample(logits: Tensor, draws: Draws, state: DeviceState, out: Tensor) -> None:
-    vocab, table, scores = logits.shape[1], upload(draws.table, logits.device), logits
-    if draws.penalised:
-        scores = logits[table[:, 0]]
-        penalise_rows[(len(table),)](
-            logits, scores, table, state.reals, state.tables, state.cached_tokens, state.tables.shape[1],
-            VOCAB=vocab, PAGE=state.page_size, BLOCK=1024, num_warps=4, **FMA,
-        )  # fmt: skip
+    vocab, table = logits.shape[1], upload(draws.table, logits.device)
+    scores = _penalised(logits, table, state) if draws.penalised else logits
     block = min(MAX_BLOCK, triton.next_power_of_2(vocab))
     sample_rows[(len(table),)](
         logits, scores, table, state.integers, state.reals, out, int(draws.penalised), int(draws.measure),
