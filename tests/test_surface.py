@@ -13,8 +13,8 @@ TABLE = PAGE.partition("## The public names")[2].partition("\n## ")[0]
 SURFACE = {
     "Engine": "close entropies generate generate_many logits stream stream_many",
     "Result": "id prompt prompt_token_ids settings to_dict traces usage vote",
-    "Trace": "answer attention_entropy decoding_entropy finish_reason gated logprobs sample tau tau_map temperature text "
-    "to_dict token_ids top_logprobs",
+    "Trace": "answer attention_entropy decoding_entropy finish_reason gated logprobs sample tau tau_map temperature "
+    "text to_dict token_ids top_logprobs",
     "Vote": "answer confidence method reason route tally to_dict unanswered",
     "Stream": "cancel close",
     "Piece": "id index logprob text token_id top_logprobs trace",

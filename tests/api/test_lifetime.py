@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import multiprocessing
 import signal
 import threading
@@ -75,8 +76,7 @@ def test_a_caller_that_stops_reading_may_have_its_traces_ended(engine, expected)
     while engine._client.core.load().running_traces:
         time.sleep(0.01)
     with pytest.raises(ThermoError, match="1,000 tokens went unread"):
-        for count, _ in enumerate(stream):
-            assert count < 2000
+        list(itertools.islice(stream, 2000))
     assert_sound(engine, expected)
 
 

@@ -13,7 +13,7 @@ from thermo_engine.api.traces import TraceBuilder
 from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.engine.core import EngineCore, Inbox, Output
 from thermo_engine.engine.sequence import Request, Sequence
-from thermo_engine.voting import Election, Equivalence
+from thermo_engine.voting import Election, Equivalence, checked_weight, confidence_weight
 
 MIN_BUSY_TRACES = 12  # With fewer at once, a close vote waits for one round of traces after another.
 _STOP_STRING_SECONDS = 0.025  # A trace runs on past its stop string until its caller has seen that, so not for long.
@@ -129,7 +129,13 @@ class SweepState:
         self._ended[index] = trace
         self._longest = max(self._longest, len(trace.token_ids))
         if self._election and trace.finish_reason != "cancelled":
-            self._election.record(index, trace.answer)
+            self._election.record(index, trace.answer, self._weight(trace))
+
+    def _weight(self, trace: Trace) -> float | None:
+        options = self.job.options
+        if options.weight:
+            return checked_weight(options.weight(trace))
+        return confidence_weight(trace.logprobs or ()) if options.vote == "confidence" else None
 
     def _matters(self, index: int) -> bool:
         return self._election is None or self._election.matters(index)

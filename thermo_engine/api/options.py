@@ -3,15 +3,16 @@
 import math
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from numbers import Integral
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, TypedDict, get_args
 
 from thermo_engine.api.arrays import Values
 from thermo_engine.api.checks import brief, one_of, real_number, whole_number
 from thermo_engine.api.config import Speculate
+from thermo_engine.api.results import Trace
 from thermo_engine.api.sweeps import parse_gains, parse_taus, parse_temperatures
 from thermo_engine.errors import InputError
 from thermo_engine.voting import EarlyStop, Task, VoteRule
@@ -20,6 +21,58 @@ MAX_TRACES = 100_000  # For one prompt.
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES, MAX_STOP_TOKEN_IDS = 400, 64  # With a model's own end tokens, they fit a slot's table of biases.
 ATTENTION_TOP, MAX_ATTENTION_TOP = 32, 4096  # The paper gives no K.
+
+VoteChoice = Literal["difficulty", "majority", "confidence", "none"]
+
+
+class ScoreKeywords(TypedDict, total=False):
+    """The options that decide what the model reads, and under which τ."""
+
+    tau: Any
+    tau_from: Literal["decode", "prompt"] | int
+    tau_until: Literal["think"] | int | None
+    tau_gain: Any
+    tau_gate: float | None
+    raw: bool
+    system: str | None
+    think: bool | None
+    prefix: str
+
+
+class GenerateKeywords(ScoreKeywords, total=False):
+    """Every field of `Options`, in the form that editors complete and type checkers read."""
+
+    n: int
+    temperature: Any
+    top_p: float
+    top_k: int
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
+    max_tokens: int | None
+    min_tokens: int
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    seed: int | None
+    paired: bool
+    logprobs: bool
+    top_logprobs: int
+    entropy: bool
+    decoding_entropy: bool
+    thinking_budget: int | None
+    task: Task
+    extract: Callable[[str], Any] | None
+    vote: VoteChoice
+    weight: Callable[[Trace], float] | None
+    theta: float
+    beta: float
+    low: int | None
+    early_stop: EarlyStop
+    early_stop_confidence: float
+    speculate: Speculate
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -57,7 +110,9 @@ class Options:
     thinking_budget: int | None = None
     prefix: str = ""
     task: Task = "math"
-    vote: Literal["difficulty", "majority", "none"] = "difficulty"
+    extract: Callable[[str], Any] | None = None
+    vote: VoteChoice = "difficulty"
+    weight: Callable[[Trace], float] | None = None
     theta: float = VoteRule.theta
     beta: float = VoteRule.beta
     low: int | None = None
@@ -68,9 +123,11 @@ class Options:
     taus: Values = field(init=False)
     temperatures: Values = field(init=False)
     rule: VoteRule | None = field(init=False)
+    seed_was_drawn: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        vote = one_of(self.vote or "none", "--vote", ("difficulty", "majority", "none"))
+        vote = one_of(self.vote or "none", "--vote", get_args(VoteChoice))
+        method = vote if self.weight is None else "weighted"
         confidence = float(VoteRule(stop_confidence=self.early_stop_confidence).stop_confidence)
         checked = {
             "taus": (taus := parse_taus(self.tau)),
@@ -92,14 +149,15 @@ class Options:
             "max_tokens": None if self.max_tokens is None else whole_number(self.max_tokens, "--max-tokens", 1),
             "stop": _stops(self.stop),
             "seed": secrets.randbits(31) if self.seed is None else whole_number(self.seed, "--seed", 0, 2**64 - 1),
+            "seed_was_drawn": self.seed is None,
             "top_logprobs": whole_number(self.top_logprobs or 0, "--top-logprobs", 0, MAX_TOP_LOGPROBS),
-            "logprobs": bool(self.logprobs or self.top_logprobs),
+            "logprobs": bool(self.logprobs or self.top_logprobs or method in ("confidence", "weighted")),
             "decoding_entropy": bool(self.decoding_entropy or self.entropy),
             "prefix": self.prefix or "",
             "task": one_of(self.task, "--task", get_args(Task)),
             "vote": vote,
             "early_stop": one_of(self.early_stop or "off", "--early-stop", get_args(EarlyStop)),
-            "rule": None if vote == "none" else VoteRule(vote, self.theta, self.beta, self.low, confidence),
+            "rule": None if vote == "none" else VoteRule(method, self.theta, self.beta, self.low, confidence),
             "early_stop_confidence": confidence,
             "speculate": one_of(self.speculate, "--speculate", get_args(Speculate)),
         }
@@ -131,6 +189,13 @@ class Options:
             )
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"--min-tokens is {self.min_tokens}, and may be at most --max-tokens, {self.max_tokens}")
+        for name in ("extract", "weight"):
+            if (function := getattr(self, name)) is not None and not callable(function):
+                raise InputError(f"{name} must be a function, not {brief(function)}")
+        if self.weight is not None and self.rule is None:
+            raise InputError("weight needs a vote to weigh; leave out --vote none")
+        if self.weight is not None and self.early_stop != "off":
+            raise InputError("--early-stop cannot know what weight will say of an unfinished trace; leave out one")
         if self.rule is None and self.early_stop != "off":
             raise InputError("--early-stop needs a vote to stop; leave out --vote none")
         for flag, text in (("--system", self.system), ("--prefix", self.prefix)):

@@ -162,7 +162,9 @@ class TraceBuilder:
     def _trace(self, reason: FinishReason) -> Trace:
         variant, options, measures = self._variant, self._job.options, self._measures
         text, answer, top = "".join(self._texts), None, options.top_logprobs
-        if reason in ("stop", "length"):
+        if reason in ("stop", "length") and options.extract:
+            answer = None if (found := options.extract(options.prefix + text)) is None else str(found)
+        elif reason in ("stop", "length"):
             thinking, cut = self._job.opens_thinking, reason == "length"
             answer = extract_answer(options.prefix + text, options.task, thinking=thinking, truncated=cut)
         return Trace(

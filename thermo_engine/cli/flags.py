@@ -81,7 +81,8 @@ ThinkingBudgetFlag = Annotated[int | None, flag(PROMPT, "Close the thinking afte
 
 TaskFlag = Annotated[Task, flag(VOTING, "How answers are read from a trace.", "--task")]
 VoteFlag = Annotated[
-    Literal["difficulty", "majority", "none"], flag(VOTING, "How the traces choose one answer.", "--vote")
+    Literal["difficulty", "majority", "confidence", "none"],
+    flag(VOTING, "How the traces choose one answer. confidence weighs each by exp(mean log-probability).", "--vote"),
 ]
 ThetaFlag = Annotated[
     float, flag(VOTING, "A problem is easy if the top answer's share of the low-τ traces is above this.", "--theta")

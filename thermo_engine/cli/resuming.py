@@ -7,7 +7,7 @@ from typing import Any
 from thermo_engine.api.job import Job
 from thermo_engine.cli.result_file import Record
 from thermo_engine.errors import InputError
-from thermo_engine.voting import Election, Equivalence
+from thermo_engine.voting import Election, Equivalence, confidence_weight
 
 _MEASURES = {
     "logprobs": "logprobs",
@@ -75,7 +75,8 @@ class StoredResults:
         taus, samples = [trace["tau"] for trace in traces], [trace["sample"] for trace in traces]
         election = Election(taus, samples, options.rule, self._equivalences[options.task], options.early_stop)
         for index, answer in answers.items():
-            election.record(index, answer)
+            weight = confidence_weight(traces[index]["logprobs"]) if options.rule.takes_weights else None
+            election.record(index, answer, weight)
         return election.decided
 
 

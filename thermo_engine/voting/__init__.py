@@ -4,7 +4,7 @@ from thermo_engine.voting.election import EarlyStop, Election
 from thermo_engine.voting.equivalence import Equivalence
 from thermo_engine.voting.extraction import Task, extract_answer
 from thermo_engine.voting.grading import is_correct, pass_at_k, verdict
-from thermo_engine.voting.rule import Pool, Vote, VoteRule
+from thermo_engine.voting.rule import Pool, Vote, VoteRule, checked_weight, confidence_weight
 
 __all__ = [
     "EarlyStop",
@@ -14,6 +14,8 @@ __all__ = [
     "Task",
     "Vote",
     "VoteRule",
+    "checked_weight",
+    "confidence_weight",
     "extract_answer",
     "is_correct",
     "pass_at_k",

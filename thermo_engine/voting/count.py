@@ -4,11 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import pairwise
 from typing import NamedTuple
 
 from thermo_engine.errors import InputError
 from thermo_engine.voting.rule import VoteRule
+
+UNIT_WEIGHT = 1 << 1074  # Every float is a whole multiple of 2⁻¹⁰⁷⁴, so on this scale weights add up exactly.
 
 
 class Voter(NamedTuple):
@@ -20,8 +23,16 @@ class Voter(NamedTuple):
     weight: int
 
 
+class Ballot(NamedTuple):
+    """What a finished trace brings to the vote."""
+
+    pool: int | None  # None if it has no answer.
+    answer: str
+    weight: float | None  # In place of the voter's, where the rule takes weights.
+
+
 def enrol(taus: Sequence[float], samples: Sequence[int], rule: VoteRule) -> list[Voter]:
-    """A voter for each trace. Under `majority` every trace is low and weighs the same."""
+    """A voter for each trace. Except under `difficulty`, every trace is low and weighs 1 until it says otherwise."""
     if len(taus) != len(samples):
         raise InputError(f"a vote needs a sample number for each τ, but got {len(samples)} for {len(taus)}")
     if not all(map(math.isfinite, taus)):
@@ -29,11 +40,12 @@ def enrol(taus: Sequence[float], samples: Sequence[int], rule: VoteRule) -> list
     # The means of two maps with the same entries can differ in their last bits.
     taus = [float(f"{tau:.12g}") for tau in taus]
     levels = sorted(set(taus))
-    n_low = len(levels) if rule.method == "majority" else rule.low or max(1, len(levels) // 2)
+    by_difficulty = rule.method == "difficulty"
+    n_low = rule.low or max(1, len(levels) // 2) if by_difficulty else len(levels)
     if levels and n_low > len(levels):
         raise InputError(f"--low is {n_low}, but the traces have only {len(levels)} distinct τ")
     low = set(levels[:n_low])
-    weights = _weights(levels, 0.0 if rule.method == "majority" else rule.beta)
+    weights = _weights(levels, rule.beta) if by_difficulty else dict.fromkeys(levels, UNIT_WEIGHT)
 
     seen: Counter[float] = Counter()
     launch = []
@@ -113,21 +125,23 @@ class Count:
         for voter in voters:
             self.unread.add(voter)
         self.spellings: dict[int, tuple[int, str]] = {}  # by pool: its first position in launch order, and that answer
-        self._theta = -1.0 if rule.method == "majority" else rule.theta
+        # A majority vote always takes the easy route, and one with the traces' own weights never does.
+        self._theta = {"difficulty": rule.theta, "majority": -1.0}.get(rule.method, math.inf)
         self._n_low = self.unread.low
         self._unread_by_rank = sorted(voters, key=lambda voter: -voter.rank)
         self._read_ranks: set[int] = set()
 
-    def add(self, voter: Voter, ballot: tuple[int, str] | None) -> None:
-        """Read one trace's pool and answer, or its lack of one."""
-        self.read.add(voter)
+    def add(self, voter: Voter, ballot: Ballot) -> None:
+        pool, answer, weight = ballot
         self.unread.add(voter, -1)
+        if weight is not None:
+            voter = voter._replace(weight=int(Fraction(weight) * UNIT_WEIGHT))
+        self.read.add(voter)
         self._read_ranks.add(voter.rank)
         while self._unread_by_rank and self._unread_by_rank[-1].rank in self._read_ranks:
             self._unread_by_rank.pop()
-        if ballot is None:
+        if pool is None:
             return
-        pool, answer = ballot
         self.spellings[pool] = min(self.spellings.get(pool, (voter.position, answer)), (voter.position, answer))
         self.plain.add(pool, 1, voter.rank)
         self.weighted.add(pool, voter.weight, voter.rank)

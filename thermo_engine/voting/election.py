@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Literal, get_args
 
 from thermo_engine.errors import InputError
-from thermo_engine.voting.count import Bloc, Count, enrol
+from thermo_engine.voting.count import Ballot, Bloc, Count, enrol
 from thermo_engine.voting.equivalence import Equivalence
 from thermo_engine.voting.rule import Pool, Vote, VoteRule
 
@@ -30,12 +30,14 @@ class Election:
     ) -> None:
         if early_stop not in get_args(EarlyStop):
             raise InputError(f"--early-stop must be off, exact or confident, not {early_stop!r}")
+        if early_stop != "off" and rule.method == "weighted":
+            raise InputError("--early-stop cannot know what an unfinished trace will weigh; leave out one of the two")
         self._rule, self._early_stop = rule, early_stop
         self._voters = enrol(taus, samples, rule)
         self.order = sorted(range(len(self._voters)), key=lambda index: self._voters[index].position)
         self._one_tau = len(set(taus)) == 1
         self._pools = _Pools(equivalence)
-        self._ballots: dict[int, tuple[int, str] | None] = {}
+        self._ballots: dict[int, Ballot] = {}
         self._finished_prefix = 0
 
         # The window is the shortest prefix of the launch order at whose end a stop is not yet ruled out. News only
@@ -46,13 +48,18 @@ class Election:
         self._count = Count(self._voters, rule) if early_stop == "confident" else self._all
         self._widen()
 
-    def record(self, index: int, answer: str | None) -> None:
-        """Trace `index` has finished, with this answer or none. A cancelled trace is never recorded."""
+    def record(self, index: int, answer: str | None, weight: float | None = None) -> None:
+        """Trace `index` has finished, with this answer or none. A cancelled trace is never recorded.
+
+        It has a `weight` if the rule takes weights. Early stop counts on that being at most 1.
+        """
+        if (weight is None) == self._rule.takes_weights:
+            raise ValueError(f"a {self._rule.method} vote got the weight {weight}")
         if index in self._ballots or not 0 <= index < len(self._voters):
             raise ValueError(f"trace {index} is not an unfinished trace of this election")
         voter = self._voters[index]
-        answer = answer.strip() if answer else None
-        ballot = self._ballots[index] = (self._pools.of(answer), answer) if answer else None
+        answer = (answer or "").strip()
+        ballot = self._ballots[index] = Ballot(self._pools.of(answer) if answer else None, answer, weight)
         self._all.add(voter, ballot)
         if voter.position < self._window:
             self._running.add(voter, -1)
@@ -91,26 +98,27 @@ class Election:
             Pool(
                 answer=count.spellings[pool][1],
                 count=(count.low if count.easy else count.plain).standing(pool).score,
-                share=race.standing(pool).score / total,
+                share=race.standing(pool).score / (total or 1),
             )
             for pool in sorted(race.standings, key=race.standing, reverse=True)
         )
+        top_share = tally[0].share if tally else 0.0
         return Vote(
             answer=tally[0].answer if tally else None,
             method=self._rule.method,
-            route=None if self._rule.method == "majority" else "easy" if count.easy else "hard",
-            confidence=count.confidence,
+            route=("easy" if count.easy else "hard") if self._rule.method == "difficulty" else None,
+            confidence=top_share if self._rule.takes_weights else count.confidence,
             tally=tally,
             reason=f"{self._why_it_won(count)}{self._why_it_ended(count)}.",
             unanswered=voted - sum(pool.count for pool in tally),
         )
 
-    def replay(self, answers: Mapping[int, str | None]) -> list[int]:
+    def replay(self, answers: Mapping[int, str | None], weights: Mapping[int, float] | None = None) -> list[int]:
         """Record known answers one at a time, in launch order, until decided. Returns the traces that this took."""
         used = []
         for index in self.order:
             if index in answers and self.matters(index):
-                self.record(index, answers[index])
+                self.record(index, answers[index], None if weights is None else weights[index])
                 used.append(index)
         return used
 
@@ -151,7 +159,10 @@ class Election:
             return "No trace gave an answer" if count.read.size else "No trace has finished"
         votes, theta = count.low.standing(count.low.leader).score, self._rule.theta
         share = f"{votes} of {count.read.low}"
-        if self._rule.method == "majority" or self._one_tau:
+        if self._rule.takes_weights:
+            by = "exp(mean log-probability)" if self._rule.method == "confidence" else "the given weights"
+            why = f"The top answer has the most weight, by {by}"
+        elif self._rule.method == "majority" or self._one_tau:
             why = f"The top answer has {share} votes"
         elif count.easy:
             why = f"Easy: the top answer has {share} low-τ votes, above θ = {theta:g}, so it wins"

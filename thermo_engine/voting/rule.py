@@ -1,13 +1,15 @@
 """What goes into a vote, and what comes out."""
 
+import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from thermo_engine.errors import InputError
 
-Method = Literal["difficulty", "majority"]
+Method = Literal["difficulty", "majority", "confidence", "weighted"]
 Route = Literal["easy", "hard"]
 
 MAX_STOP_CONFIDENCE = 0.999999  # Nearer 1, rounding would decide. For certainty there is `exact`.
@@ -19,6 +21,7 @@ class VoteRule:
 
     Under `difficulty`, the traces of the `low` lowest τ (default: half of them) vote first. A top share above `theta`
     settles it; otherwise every trace votes with weight exp(`beta`·τ). Under `majority`, each trace has one vote.
+    Under `confidence`, a trace's vote weighs its `confidence_weight`, and under `weighted`, what the user says.
     """
 
     method: Method = "difficulty"
@@ -28,8 +31,8 @@ class VoteRule:
     stop_confidence: float = 0.95  # How sure a `confident` early stop must be that the leader beats the runner-up.
 
     def __post_init__(self) -> None:
-        if self.method not in ("difficulty", "majority"):
-            raise InputError(f"--vote must be difficulty or majority, not {self.method!r}")
+        if self.method not in get_args(Method):
+            raise InputError(f"--vote must be difficulty, majority or confidence, not {self.method!r}")
         if not _is_finite(self.theta) or not 0 <= self.theta <= 1:
             raise InputError(f"--theta is a share of the low traces, from 0 to 1, not {self.theta!r}")
         if not _is_finite(self.beta):
@@ -41,6 +44,26 @@ class VoteRule:
                 f"--early-stop-confidence is a probability above 0.5 and at most {MAX_STOP_CONFIDENCE}, such as 0.95, "
                 f"not {self.stop_confidence!r}"
             )
+
+    @property
+    def takes_weights(self) -> bool:
+        """Whether a trace's weight is known only once it has ended."""
+        return self.method in ("confidence", "weighted")
+
+
+def confidence_weight(logprobs: Sequence[float]) -> float:
+    """exp(mean log-probability) of a trace's tokens, which is at most 1."""
+    return math.exp(min(math.fsum(logprobs) / len(logprobs), 0)) if len(logprobs) else 0.0
+
+
+def checked_weight(weight: Any) -> float:
+    value = weight.item() if hasattr(weight, "item") and math.prod(getattr(weight, "shape", ())) == 1 else weight
+    if not (isinstance(value, bool) or _is_finite(value)) or value < 0:
+        raise InputError(
+            f"a trace's weight must be a finite number from 0 up, not {weight!r:.80}; "
+            "for a log-probability, take its exp"
+        )
+    return float(value)
 
 
 def _is_finite(value: Any) -> bool:
@@ -61,9 +84,9 @@ class Pool:
 class Vote:
     """The outcome for one problem.
 
-    `route` is None under `majority`. `confidence` is the top answer's share of the low traces that were read (of all
-    traces read, under `majority`). `tally`, winner first, and `unanswered` cover the traces that voted: on the easy
-    route, only the low ones.
+    Only `difficulty` has a `route`, and its `confidence` is the top answer's share of the low traces that were read.
+    Under the other methods that is the winner's share of the whole vote. `tally`, winner first, and `unanswered` cover
+    the traces that voted: on the easy route, only the low ones.
     """
 
     answer: str | None
