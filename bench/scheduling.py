@@ -2,7 +2,8 @@
 
 Qwen3-1.7B's recorded lengths and answers drive the real scheduler, with the cache that the engine would take on each
 card, beside vLLM's rule of admission. Times are modelled, so none needs an idle machine: a step takes as long as
-reading the weights and the cache in use, plus the arithmetic of whatever it computes again.
+reading the weights and the cache in use, plus the arithmetic of whatever it computes again. With `--drafts`,
+a step also pays for its drafts' rows, and gives as many tokens as the drafter does on that file's traces.
 """
 
 import argparse
@@ -10,10 +11,12 @@ import itertools
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast, get_args
 
+from bench.drafting import replay_drafter
+from bench.recorded import read_problems
 from bench.simulation import Device, Recording, SimulatedEngine, Totals
 from bench.voting import GRID
 from thermo_engine.checkpoint import Checkpoint, open_checkpoint
@@ -26,6 +29,8 @@ from thermo_engine.voting import EarlyStop, Election, Equivalence, VoteRule
 MODEL, SAMPLES, PROMPT_TOKENS = "Qwen3-1.7B", 10, 128
 TAUS = [tau for tau in GRID for _ in range(SAMPLES)]
 CARDS = {24: (900e9, 110e12), 80: (3000e9, 550e12)}  # By GiB: bytes and floating-point operations a second.
+FLOORS = (0.03, 0.05, 0.08, 0.12, 0.2, 0.3)
+HOST_SECONDS = 0.5e-3  # Of a step with drafts.
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,9 @@ def card(gibibytes: int, checkpoint: Checkpoint, grain: int) -> Device:
 
     limits = backend.step_tokens, backend.max_traces, backend.busy_traces
     believed = costs(backend.bytes_per_second, backend.flops_per_second)
-    return Device(cache // grain, weights // grain, *limits, costs(*CARDS[gibibytes]), believed)
+    return Device(
+        cache // grain, weights // grain, *limits, costs(*CARDS[gibibytes]), believed, host_seconds=HOST_SECONDS * grain
+    )
 
 
 def simulate(
@@ -101,13 +108,16 @@ def main() -> None:
     parser.add_argument("--cards", type=int, nargs="+", choices=CARDS, default=list(CARDS), help="their memory, in GiB")
     parser.add_argument("--early-stop", nargs="+", choices=get_args(EarlyStop), default=get_args(EarlyStop))
     parser.add_argument("--grain", type=int, choices=[16, 32, 64, 128, 256, 512], default=256)
+    parser.add_argument("--drafts", type=Path, metavar="FILE", help="recorded token ids, as for bench.drafting")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     grain, checkpoint = args.grain, open_checkpoint(MODEL, random_weights=True)
     recordings = read_recordings(args.file, grain, args.seed)
+    problems = read_problems(args.drafts) if args.drafts else []
+    yields = [replay_drafter(problems, floor) for floor in FLOORS if problems]
     print(
-        "| Card | Problems asked | Admission | Early stop | Hours | Over vLLM's rule | Traces a step | Cache in use "
-        "| Recomputed | Fewer tokens (replayed) | Saving kept: tokens, time |\n" + "|---" * 11 + "|"
+        "| Card | Problems asked | Admission | Early stop | Hours | Speed over vLLM's rule | Traces a step "
+        "| Cache in use | Recomputed | Fewer tokens (replayed) | Saving kept: tokens, time |\n" + "|---" * 11 + "|"
     )
     with Equivalence("math") as equivalence:
         for gibibytes, together in itertools.product(args.cards, (True, False)):
@@ -115,11 +125,12 @@ def main() -> None:
             hours: dict[tuple[str, str], float] = {}
             runs: list[tuple[str, EarlyStop]] = [("vLLM's", "off"), *(("ours", each) for each in args.early_stop)]
             for rule, early_stop in runs:
-                engine = SimulatedEngine(device, checkpoint, equivalence, greedy=rule != "ours")
+                own_device = replace(device, yields=yields) if rule == "ours" else device
+                engine = SimulatedEngine(own_device, checkpoint, equivalence, greedy=rule != "ours")
                 figures = simulate(engine, calls, early_stop, max(PROMPT_TOKENS // grain, 1), equivalence)
                 hours[rule, early_stop] = own = figures.totals.seconds / 3600
                 cells = [f"{gibibytes} GB", "together" if together else "one by one", rule, f"`{early_stop}`"]
-                cells += [f"{own:.2f}", f"{own / next(iter(hours.values())):.3f}"]
+                cells += [f"{own:.2f}", f"{next(iter(hours.values())) / own:.3f}×"]
                 cells += _cells(figures, device, own / hours.get(("ours", "off"), math.nan))
                 print("| " + " | ".join(cells) + " |", flush=True)
 

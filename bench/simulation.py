@@ -22,7 +22,7 @@ from thermo_engine.engine.core import EngineCore, Inbox, Output
 from thermo_engine.engine.costs import CostModel
 from thermo_engine.engine.pages import PagePool
 from thermo_engine.engine.scheduler import Scheduler
-from thermo_engine.kernels.step import Floats, SlotArrays
+from thermo_engine.kernels.step import Floats, Indices, SlotArrays
 from thermo_engine.voting import Equivalence
 
 Recording = Sequence[tuple[int, str | None]]  # Each trace's length and answer, in the order of `Result.traces`.
@@ -40,6 +40,8 @@ class Device:
     busy_traces: int
     costs: CostModel  # What the card takes.
     believed_costs: CostModel  # What the engine takes it to be, with no knowledge of the card.
+    yields: Sequence[tuple[float, float]] = ()  # With speculation: a trace's tokens and rows in a step, at each floor.
+    host_seconds: float = 0.0  # What a step with drafts adds, since the host's work is then not hidden.
 
 
 @dataclass
@@ -106,9 +108,21 @@ class SimulatedEngine:
         totals.generated += len(tokens)
         totals.recomputed += len(recomputed)
         totals.held += self.scheduler.pool.in_use
-        totals.seconds += costs.weights + costs.cached_token * self.scheduler.pool.in_use
+        totals.seconds += self._decode_seconds(positions[step.outputs])
         totals.seconds += costs.row * len(recomputed) + costs.row_and_key * int(recomputed.sum())
         return lambda: np.array(tokens, np.float32).reshape(-1, 1)
+
+    def _decode_seconds(self, lengths: Indices) -> float:
+        """The time until each of these traces has one more token. With drafts, that is part of a dearer step."""
+        device, held = self._device, self.scheduler.pool.in_use
+        reading = device.costs.weights + device.costs.cached_token * held
+        if not (device.yields and len(lengths)):
+            return reading
+        tokens, rows = np.array(device.yields).T
+        believed = device.believed_costs.step(len(lengths) * rows, held, float(lengths.mean()))
+        chosen = (tokens / (believed + device.host_seconds)).argmax()
+        one_draft_each = device.costs.row * len(lengths) + device.costs.row_and_key * int(lengths.sum())
+        return float((reading + device.host_seconds + (rows[chosen] - 1) * one_draft_each) / tokens[chosen])
 
 
 class _Answers:

@@ -13,7 +13,14 @@ Run = Callable[[list[int], int], int]  # From a prompt and a length to the numbe
 
 
 def run_engine(engine: Engine, prompt: list[int], new_tokens: int, **more: Any) -> int:
-    options = {"tau": TAU_GRID, "n": SAMPLES, "temperature": TEMPERATURE, "top_p": TOP_P, "vote": "none", "seed": 0}
+    options: dict[str, Any] = {
+        "tau": TAU_GRID,
+        "n": SAMPLES,
+        "temperature": TEMPERATURE,
+        "top_p": TOP_P,
+        "vote": "none",
+        "seed": 0,
+    }
     return engine.generate(prompt, max_tokens=new_tokens, ignore_eos=True, **options | more).usage.generated_tokens
 
 

@@ -6,7 +6,7 @@ FOLDER holds the JSON Lines files that docs/voting.md lists.
 import argparse
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -17,6 +17,7 @@ from thermo_engine.voting import EarlyStop, Election, Equivalence, VoteRule, is_
 WORKED_SOLUTIONS = ("aime2025_r1_qwq", "math500_r1_qwq", "math_qwen_8x", "gsm8k_gpt3")
 GRID = [round(0.9 + 0.02 * step, 2) for step in range(11)]
 SHUFFLES = 20
+CONFIDENCES = (0.7, 0.8, 0.85, 0.9, 0.95, 0.99)
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Agreement:
 class Saving:
     votes: int = 0
     same_answer: int = 0
+    correct: int = 0
     tokens_used: int = 0
     tokens: int = 0
 
@@ -54,13 +56,19 @@ def agreement(folder: Path, names: Sequence[str], equivalence: Equivalence) -> A
     return result
 
 
-def savings(problems: Sequence[Row], equivalence: Equivalence, seeds: Iterable[int | None]) -> dict[EarlyStop, Saving]:
+def savings(
+    problems: Sequence[Row],
+    equivalence: Equivalence,
+    seeds: Iterable[int | None],
+    kinds: Sequence[EarlyStop] = ("exact", "confident"),
+    confidence: float = VoteRule.stop_confidence,
+) -> dict[EarlyStop, Saving]:
     """Early stop against the full vote, once for each seed.
 
     The samples were not drawn under different τ, so up to 110 of them are spread over the grid: at random, or in their
     recorded order for the seed None. One order is one draw of a noisy figure.
     """
-    results: dict[EarlyStop, Saving] = {"exact": Saving(), "confident": Saving()}
+    results = {kind: Saving() for kind in kinds}
     for seed in seeds:
         rng = random.Random(seed)
         for row in problems:
@@ -72,12 +80,20 @@ def savings(problems: Sequence[Row], equivalence: Equivalence, seeds: Iterable[i
             full = Election(taus, range(n), VoteRule(), equivalence)
             full.replay(answers)
             for early_stop, saving in results.items():
-                election = Election(taus, range(n), VoteRule(), equivalence, early_stop)
+                election = Election(taus, range(n), VoteRule(stop_confidence=confidence), equivalence, early_stop)
                 saving.tokens_used += sum(tokens[drawn[index]] for index in election.replay(answers))
                 saving.tokens += sum(tokens[at] for at in drawn)
                 saving.votes += 1
                 saving.same_answer += election.vote().answer == full.vote().answer
+                saving.correct += is_correct(election.vote().answer, row.answer("gold") or "", equivalence)
     return results
+
+
+def confidence_curve(problems: Sequence[Row], equivalence: Equivalence) -> Iterator[tuple[float | None, Saving]]:
+    """`confident` at each `--early-stop-confidence`, and last, under None, the full vote."""
+    for confidence in CONFIDENCES:
+        yield confidence, savings(problems, equivalence, range(SHUFFLES), ["confident"], confidence)["confident"]
+    yield None, savings(problems, equivalence, range(SHUFFLES), ["off"])["off"]
 
 
 def vote_sets(folder: Path) -> dict[str, list[Row]]:
@@ -106,6 +122,11 @@ def main() -> None:
                         f"{name}, {order}, {early_stop}: {saving.factor:.2f}× fewer tokens, "
                         f"same answer in {saving.same_answer / saving.votes:.2%} of {saving.votes} votes"
                     )
+        for confidence, saving in confidence_curve(vote_sets(folder)["Qwen3-1.7B"], equivalence):
+            print(
+                f"Qwen3-1.7B, confidence {confidence}: {saving.factor:.2f}× fewer tokens, accuracy "
+                f"{saving.correct / saving.votes:.1%}, same answer in {saving.same_answer / saving.votes:.1%}"
+            )
 
 
 if __name__ == "__main__":

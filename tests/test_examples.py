@@ -11,6 +11,8 @@ EXAMPLES = sorted(Path(__file__).parents[1].glob("examples/*.py"))
 # The arguments after the model, and the whole output.
 EXPECTED = {
     "evaluate_own_file": ([], r"rs: Pass@1 \d+%, Pass@10 \d+%\nats: .*\n"),
+    "own_vote": ([], r"(\w+: \d+ traces, .*\n)*Weighted: \w+\. Majority: \w+\.\n"),
+    "search_head_map": (["2"], r"(round \d: -\d.*\n){2}On unseen problems it gains [-+]\d.*\n"),
     "per_head_tau": (["6"], r"(head \d: KL (?!0\.0000)\d+\.\d+ .*\n){6}"),
     "sweep_and_vote": ([], r"(τ [01]\.\d\d, sample [01]: (?s:.*?) tokens\)\n){22}Answer: .*\n"),
 }

@@ -11,7 +11,8 @@ PAGE = (Path(__file__).parents[1] / "docs/python.md").read_text(encoding="utf-8"
 TABLE = PAGE.partition("## The public names")[2].partition("\n## ")[0]
 
 SURFACE = {
-    "Engine": "close entropies generate generate_many logits stream stream_many",
+    "Engine": "close detokenize entropies generate generate_many heads layers logits score stream stream_many "
+    "tokenize update_weights",
     "Result": "id prompt prompt_token_ids settings to_dict traces usage vote",
     "Trace": "answer attention_entropy decoding_entropy finish_reason gated logprobs sample tau tau_map temperature "
     "text to_dict token_ids top_logprobs",
@@ -21,6 +22,9 @@ SURFACE = {
     "evaluate": "",
     "Report": "analyses export runs save_html tables to_dict",
     "analyze": "",
+    "extract_answer": "",
+    "grade": "",
+    "vote": "",
     "Analysis": "data figure files kind page save settings summary tables to_dict",
     "ThermoError": "",
     "InputError": "",

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from thermo_engine.evaluation.evaluate import evaluate
     from thermo_engine.evaluation.report import Report
     from thermo_engine.voting import Vote
+    from thermo_engine.voting.functions import extract_answer, grade, vote
 
 __all__ = [
     "Analysis",
@@ -31,6 +32,9 @@ __all__ = [
     "Vote",
     "analyze",
     "evaluate",
+    "extract_answer",
+    "grade",
+    "vote",
 ]
 
 # Loaded on first use, so that the commands that need no model start without torch.
@@ -45,6 +49,9 @@ _HOMES = {
     "Vote": "voting",
     "analyze": "analysis.analyze",
     "evaluate": "evaluation.evaluate",
+    "extract_answer": "voting.functions",
+    "grade": "voting.functions",
+    "vote": "voting.functions",
 }
 
 

@@ -20,11 +20,11 @@ from bench.peers.chart import draw
 from bench.peers.measuring import Measurer
 from bench.peers.peer import ENGINE, all_peers
 from bench.peers.processes import PeerProcesses
-from bench.peers.recorded import read_replies
 from bench.peers.results import Results
 from bench.peers.table import markdown
 from bench.peers.workers.protocol import Replies
 from bench.peers.workloads import CPU_WORKLOADS, GPU_WORKLOADS, START, WORKLOADS
+from bench.recorded import read_siblings
 from thermo_engine.kernels.machine import cpu_name, unusable_gpu, usable_cores
 
 GPU_SECONDS = 460  # With the start of this process and the report, a run on a GPU then ends within eight minutes.
@@ -101,7 +101,7 @@ def _replies(args: argparse.Namespace, results: Results) -> Replies | None:
     replies = None
     for name in _replays(args.workloads):
         workload = results.workloads[name]
-        replies = replies or read_replies(args.traces, workload)
+        replies = replies or read_siblings(args.traces, workload.prompts, workload.traces // workload.prompts)
         tokens = sum(workload.order(replies).lengths)
         if workload.recorded_tokens not in (None, tokens):
             raise SystemExit(f"{args.out} was measured with other --traces; give another --out")

@@ -14,7 +14,7 @@ SCHEDULES = [
     {"tau_until": 7},
     {"tau_gain": "1,-0.5,0.5,0,2", "tau_from": "prompt"},
     {"tau_gate": 4.3},
-    {"tau_gate": 4.3, "tau_gain": [1, 0.5, 2], "tau_until": 20, "tau_from": 3},
+    {"tau_gate": 4.1, "tau_gain": [1, 0.5, 2], "tau_until": 26, "tau_from": 3},
 ]
 
 

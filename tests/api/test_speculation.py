@@ -15,7 +15,7 @@ OPTIONS = st.fixed_dictionaries(
     {
         "tau": st.sampled_from([1.0, [0.9, 1.1], [[0.8], [1.0], [1.2]]]),
         "tau_from": st.sampled_from(["decode", "prompt", 5]),
-        "n": st.integers(1, 3),
+        "n": st.sampled_from([4, 1, 2]),
         "temperature": st.sampled_from([0.8, 0.0]),
         "max_tokens": st.sampled_from([50, 17, 2]),
         "seed": st.integers(0, 2**32),
@@ -44,7 +44,7 @@ def lie_about(engine, result, truth, vocab=VOCAB):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_drafter_that_lies_changes_nothing(engine, tiny, monkeypatch, overlap):
     monkeypatch.setattr("thermo_engine.kernels.cpu.CpuBackend.overlaps", overlap)
-    monkeypatch.setattr("thermo_engine.kernels.cpu._CORE_BANDWIDTH", 1e7)
+    monkeypatch.setattr("thermo_engine.kernels.cpu._CORE_BANDWIDTH", 1e5)  # As on a GPU, admission fills the cache.
     usages = []
 
     @settings(max_examples=40)
@@ -60,7 +60,7 @@ def test_a_drafter_that_lies_changes_nothing(engine, tiny, monkeypatch, overlap)
         assert (expected.usage.drafted_tokens, small._client.core.load().pages_in_use) == (0, 0)
         usages.append(found.usage)
 
-    with Engine(tiny("qwen3", torch.bfloat16), device="cpu", kv_cache=9 * PAGE_BYTES) as small:
+    with Engine(tiny("qwen3", torch.bfloat16), device="cpu", kv_cache=6 * PAGE_BYTES) as small:
         check()
         assert small._client.core.scheduler.preemptions > 5
     assert sum(usage.drafted_tokens for usage in usages) > sum(usage.accepted_tokens for usage in usages) > 100

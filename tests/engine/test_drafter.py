@@ -60,8 +60,14 @@ def test_the_chance_is_the_rate_of_acceptance(share):
     random = np.random.default_rng(0)
     after_five = np.where(random.random(6000) < share, 6, random.integers(10, 4000, 6000))
     text = np.stack([random.integers(10, 4000, 6000), np.full(6000, 5), after_five], 1).ravel().tolist()
-    tokens, chances = drafts([[[*text, 9, 5]]])
-    assert (tokens[0], chances[0]) == (6, pytest.approx(share, abs=0.1))
+    batch, drafter = running([[text]])
+    tokens, claimed, stood = batch.tokens.copy(), [], []
+    for length in range(3, len(text), 3):  # Just after each 5.
+        batch.tokens[0, :length], batch.length[0] = tokens[0, :length], length
+        claimed.append(drafter.propose(np.array([0]), 0.0)[0, 0])
+        stood.append(batch.tokens[0, length] == tokens[0, length])
+    assert np.mean(claimed[3000:]) == pytest.approx(np.mean(stood[3000:]), abs=0.03)
+    assert np.mean(stood[3000:]) == pytest.approx(share, abs=0.03)
 
 
 def test_the_counts_stay_within_their_limit():

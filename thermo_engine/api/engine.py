@@ -1,20 +1,24 @@
 """`Engine`, a loaded model as users see it, and `EngineClient`, the same as the commands and the server use it."""
 
+import inspect
 import os
+import re
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from functools import partial
-from itertools import islice
-from typing import Any, Self
+from itertools import chain, islice
+from typing import Any, Self, TypeVar, Unpack, get_args
 
 import torch
 
 from thermo_engine.api.config import Capacity, EngineConfig
-from thermo_engine.api.job import Job, Prompt, make_jobs
+from thermo_engine.api.display import with_progress_bar
+from thermo_engine.api.job import Job, Prompt, checked_token_ids, make_jobs, reseed_repeats
 from thermo_engine.api.launcher import SweepLauncher, SweepState, busy_traces
-from thermo_engine.api.options import ATTENTION_TOP, Options
+from thermo_engine.api.options import ATTENTION_TOP, GenerateKeywords, Options, ScoreKeywords, check_names
 from thermo_engine.api.results import Result
-from thermo_engine.api.scoring import Scorer
+from thermo_engine.api.scoring import Scorer, scores_in, scoring_job
 from thermo_engine.api.stream import Stream
 from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.engine.core import EngineCore
@@ -23,11 +27,28 @@ from thermo_engine.engine.drafter import Drafter
 from thermo_engine.engine.runner import Runner, memory_advice
 from thermo_engine.engine.scheduler import Scheduler
 from thermo_engine.engine.selfcheck import require_sound_kernels
+from thermo_engine.engine.sequence import digest
 from thermo_engine.errors import InputError
 from thermo_engine.kernels.choice import choose_backend, describe_gpu
 from thermo_engine.voting import Equivalence
 
 MAX_PROMPTS = 1_000_000  # Of one call, so that an endless iterator is refused.
+
+Prompts = Iterable[Prompt] | Mapping[Any, Prompt]
+Overrides = Sequence[GenerateKeywords | None] | Mapping[Any, GenerateKeywords] | None
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _lists_options(method: Method) -> Method:
+    """Spells out `**options` in the method's signature, for `help` and for completion in a notebook."""
+    signature = inspect.signature(method)
+    *own, options = signature.parameters.values()
+    listed = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Options, name), annotation=kind)
+        for name, kind in get_args(options.annotation)[0].__annotations__.items()
+    ]
+    method.__signature__ = signature.replace(parameters=[*own, *listed])  # type: ignore[attr-defined]
+    return method
 
 
 class Engine:
@@ -62,25 +83,89 @@ class Engine:
         )
         self._client = EngineClient(model, config)
 
-    def generate(self, prompt: Prompt, **options: Any) -> Result:
+    @property
+    def layers(self) -> int:
+        """The first size of a τ map."""
+        return self._client.checkpoint.config.layers
+
+    @property
+    def heads(self) -> int:
+        """The query heads of a layer: the second size of a τ map."""
+        return self._client.checkpoint.config.heads
+
+    @_lists_options
+    def generate(self, prompt: Prompt, *, progress: bool = False, **options: Unpack[GenerateKeywords]) -> Result:
         """Samples every variant of one prompt in one batch, and votes.
 
         A prompt is text, a list of chat messages or a list of token ids. `tau` goes by rank: a number is one variant,
         one dimension is a sweep, two are one [layers, heads] map, and three are a sweep of maps.
         """
-        return self._client.generate(prompt, **options)
+        return self._results(self._jobs([prompt], options), progress)[0]
 
-    def generate_many(self, prompts: Iterable[Prompt] | Mapping[str, Prompt], **options: Any) -> list[Result]:
-        """Like `generate` for each prompt, with the batch kept full. A mapping gives the results their ids."""
-        return self._client.launcher(self._jobs(prompts, options)).results()
+    @_lists_options
+    def generate_many(
+        self,
+        prompts: Prompts,
+        *,
+        overrides: Overrides = None,
+        progress: bool = False,
+        **options: Unpack[GenerateKeywords],
+    ) -> list[Result]:
+        """Like `generate` for each prompt, with the batch kept full. A mapping gives the results their ids.
 
-    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+        `overrides` has each prompt's own options: a list in the order of the prompts, or a mapping by id.
+        """
+        return self._results(self._jobs(prompts, options, overrides), progress)
+
+    @_lists_options
+    def stream(self, prompt: Prompt, **options: Unpack[GenerateKeywords]) -> Stream:
         """Like `generate`, but yields each `Piece` of each trace as it is made, and then the `Result`."""
-        return self.stream_many([prompt], **options)
+        return self._client.run(self._jobs([prompt], options))
 
-    def stream_many(self, prompts: Iterable[Prompt] | Mapping[str, Prompt], **options: Any) -> Stream:
+    @_lists_options
+    def stream_many(
+        self, prompts: Prompts, *, overrides: Overrides = None, **options: Unpack[GenerateKeywords]
+    ) -> Stream:
         """Like `generate_many`, but yields pieces too. Every prompt is checked before any starts."""
-        return self._client.run(self._jobs(prompts, options))
+        return self._client.run(self._jobs(prompts, options, overrides))
+
+    @_lists_options
+    def score(
+        self,
+        prompts: Prompts,
+        replies: Iterable[str | Sequence[int]],
+        *,
+        progress: bool = False,
+        **options: Unpack[ScoreKeywords],
+    ) -> list[torch.Tensor]:
+        """For each prompt and its reply, float32 [variants, reply tokens]: what `logprobs` would give for that reply.
+
+        A reply is text or token ids. No end token is added to it.
+        """
+        check_names(options, list(ScoreKeywords.__annotations__))
+        if isinstance(prompts, str) or isinstance(replies, str | Mapping):
+            raise InputError("score takes a list of prompts and a list of replies; for one pair, give lists of one")
+        client, by_id = self._client, _by_id(prompts)
+        if len(replies := list(islice(replies, MAX_PROMPTS + 1))) != len(by_id):
+            raise InputError(f"there are {len(by_id):,} prompts and {len(replies):,} replies; give one for each")
+        chosen = Options(**options, logprobs=True, ignore_eos=True, vote="none", task="text", speculate="off")
+        jobs = [
+            scoring_job(job, reply, client.checkpoint, client.capacity)
+            for job, reply in zip(make_jobs(client.checkpoint, by_id, chosen), replies, strict=True)
+        ]
+        results = iter(self._results([job for job in jobs if job.max_tokens], progress))
+        return [scores_in(next(results)) if job.max_tokens else torch.zeros(chosen.traces, 0) for job in jobs]
+
+    def tokenize(
+        self, prompt: Prompt, system: str | None = None, think: bool | None = None, raw: bool = False
+    ) -> list[int]:
+        """The token ids that `generate` would use for this prompt, chat template included."""
+        return self._jobs([prompt], {"tau": 1, "system": system, "think": think, "raw": raw})[0].tokens
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of these tokens, with any special tokens spelt out."""
+        checkpoint = self._client.checkpoint
+        return checkpoint.tokenizer.decode_all(checked_token_ids(token_ids, checkpoint.config, any_length=True))
 
     def logits(self, token_ids: Sequence[int], tau: Any = 1.0, start: int = 0) -> torch.Tensor:
         """float32 [len, vocab], with one τ or one map applied from position `start`."""
@@ -94,6 +179,17 @@ class Engine:
         Like a row of `logits`, row i belongs to the prediction of token i + 1. Both are float32, in nats.
         """
         return self._client.scorer.entropies(token_ids, tau, start, top)
+
+    def update_weights(self, named_tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Replaces some or all of the weights, under transformers' names, and drops the prefix cache.
+
+        No trace may be running. If a tensor is refused, nothing changes.
+        """
+        try:
+            named = dict(named_tensors)
+        except (TypeError, ValueError):
+            raise InputError("give a mapping or pairs of names and tensors, such as model.state_dict()") from None
+        self._client.update_weights(named)
 
     def close(self) -> None:
         """Frees the weights and the cache. Calls that are still running raise `ThermoError`."""
@@ -110,15 +206,41 @@ class Engine:
             **self._client.settings
         )
 
-    def _jobs(self, prompts: Iterable[Prompt] | Mapping[str, Prompt], options: dict[str, Any]) -> list[Job]:
-        if isinstance(prompts, str):
-            raise InputError("give a list of prompts, or pass one prompt to generate or stream")
-        pairs = list(islice(prompts.items() if isinstance(prompts, Mapping) else enumerate(prompts), MAX_PROMPTS + 1))
-        if len(pairs) > MAX_PROMPTS:
-            raise InputError(f"one call takes at most {MAX_PROMPTS:,} prompts; make several")
-        if len(by_id := {str(id): prompt for id, prompt in pairs}) < len(pairs):
-            raise InputError("two prompts have ids that are the same as text; give each its own")
-        return make_jobs(self._client.checkpoint, by_id, Options.from_keywords(options))
+    def _jobs(self, prompts: Prompts, options: Mapping[str, Any], overrides: Overrides = None) -> list[Job]:
+        by_id, chosen = _by_id(prompts), Options.from_keywords(options)
+        own = _overrides_by_id(overrides, list(by_id))
+        return reseed_repeats(make_jobs(self._client.checkpoint, by_id, chosen, overrides=own))
+
+    def _results(self, jobs: list[Job], progress: bool) -> list[Result]:
+        launcher = self._client.launcher(jobs)
+        if not progress:
+            return launcher.results()
+        with closing(launcher.run(pace=lambda: 0.1)) as deliveries:
+            return with_progress_bar(chain.from_iterable(deliveries), jobs)
+
+
+def _by_id(prompts: Prompts) -> dict[str, Prompt]:
+    if isinstance(prompts, str):
+        raise InputError("give a list of prompts, or pass one prompt to generate or stream")
+    pairs = list(islice(prompts.items() if isinstance(prompts, Mapping) else enumerate(prompts), MAX_PROMPTS + 1))
+    if len(pairs) > MAX_PROMPTS:
+        raise InputError(f"one call takes at most {MAX_PROMPTS:,} prompts; make several")
+    if len(by_id := {str(id): prompt for id, prompt in pairs}) < len(pairs):
+        raise InputError("two prompts have ids that are the same as text; give each its own")
+    return by_id
+
+
+def _overrides_by_id(overrides: Overrides, ids: list[str]) -> dict[str, Any]:
+    if overrides is None:
+        return {}
+    if isinstance(overrides, Mapping):
+        by_id = {str(id): own for id, own in overrides.items()}
+        if unknown := by_id.keys() - ids:
+            raise InputError(f"overrides goes by the prompts' ids, and no prompt has the id {min(unknown)!r:.80}")
+        return by_id
+    if not isinstance(overrides, list | tuple) or len(overrides) != len(ids):
+        raise InputError(f"overrides must be a list with an entry for each of the {len(ids):,} prompts, or go by id")
+    return dict(zip(ids, overrides, strict=True))
 
 
 class EngineClient:
@@ -154,7 +276,18 @@ class EngineClient:
         self._busy = partial(busy_traces, backend.busy_traces, model.config.weight_tokens)
         self._equivalences: dict[str, Equivalence] = {}
         self.close = weakref.finalize(self, _release, self.core, self._equivalences)
+        self._weights = model.weights
         self.core.start()
+
+    def update_weights(self, named: Mapping[str, torch.Tensor]) -> None:
+        """A result's settings then have a checksum of the updates, to tell it from results of other weights."""
+        weights = self._weights.updated(named)
+        layers = {int(match[1]) for name in named if (match := re.match(r"model\.layers\.(\d+)", name))}
+        self.core.change_model(lambda: self.runner.load_weights(weights, layers))
+        self._weights = weights
+        sums = [(name, float(each.detach().sum(dtype=torch.float64))) for name, each in sorted(named.items())]
+        checksum = digest(repr([self.settings.get("updated_weights"), sums]).encode())[:8].hex()
+        self.settings = self.settings | {"updated_weights": checksum}
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         return self.launcher(make_jobs(self.checkpoint, {"0": prompt}, Options.from_keywords(options))).results()[0]

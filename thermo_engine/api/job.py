@@ -3,8 +3,8 @@
 import math
 from array import array
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
@@ -15,7 +15,7 @@ from thermo_engine.api.checks import brief
 from thermo_engine.api.options import ATTENTION_TOP, Options
 from thermo_engine.checkpoint import Checkpoint, ModelConfig
 from thermo_engine.engine.sequence import Request, SamplingParams, TauMap, TauSchedule, digest
-from thermo_engine.errors import InputError, PromptTooLong
+from thermo_engine.errors import InputError, PromptTooLong, doubt
 from thermo_engine.kernels.step import MAX_BIASES
 from thermo_engine.tags import THINK_CLOSE, THINK_OPEN, is_thinking
 
@@ -52,6 +52,7 @@ class Job:
     # By a trace's index: the tokens that its reply begins with. They are computed together, in place of being drawn.
     replies_so_far: Mapping[int, Sequence[int]] = field(default_factory=dict)
     stops_after_thinking: bool = False  # Whether stop strings are looked for only outside the thinking.
+    override: str = ""  # Its own options as text, if it has any.
 
     @property
     def start(self) -> int:
@@ -116,21 +117,53 @@ class Job:
 
 
 def make_jobs(
-    checkpoint: Checkpoint, prompts: Mapping[str, Prompt], options: Options, places: Mapping[str, str] | None = None
+    checkpoint: Checkpoint,
+    prompts: Mapping[str, Prompt],
+    options: Options,
+    places: Mapping[str, str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> list[Job]:
-    """`prompts` is by id, and so are the `places` in a file that they come from."""
-    variants = _variants(options, checkpoint.config)
-    for name, ids in ("logit_bias", options.logit_bias or ()), ("stop_token_ids", options.stop_token_ids):
-        if (largest := max(ids, default=0)) >= (vocab := checkpoint.config.vocab):
-            raise InputError(f"{name} has the token id {largest}, and this model's ids are below {vocab}")
-    jobs = []
+    """`prompts` is by id, and so are the `places` in a file that they come from, and each one's own options."""
+    variants, jobs = _variants(options, checkpoint.config), []
     for id, prompt in prompts.items():
         try:
-            jobs.append(_job(checkpoint, id, prompt, options, variants))
+            if (override := (overrides or {}).get(id)) is None or override == {}:
+                jobs.append(_job(checkpoint, id, prompt, options, variants))
+            else:
+                own = options.overridden(override)
+                job = _job(checkpoint, id, prompt, own, _variants(own, checkpoint.config))
+                jobs.append(replace(job, override=repr(override)))
         except InputError as error:
             place = f"{places[id]}: " if places else f"prompt {id}: " if len(prompts) > 1 else ""
             raise type(error)(f"{place}{error}") from None
     return jobs
+
+
+def reseed_repeats(jobs: list[Job], drawn_seed_of: tuple[str, int] | None = None) -> list[Job]:
+    """With one seed, a prompt that comes twice gets the same samples twice. So its k-th repeat adds k to a drawn seed.
+
+    To repeat an earlier call, `drawn_seed_of` gives the id of one of its jobs, and the seed that it had.
+    """
+    earlier: dict[Hashable, list[str]] = {}
+    repeats: dict[str, int] = {}
+    for job in jobs:
+        taus = digest(*(variant.tau.key for variant in job.variants))
+        same = earlier.setdefault((digest(array("i", job.tokens).tobytes()), taus, job.override), [])
+        repeats[job.id] = len(same)
+        same.append(job.id)
+    seeded = {job.id for job in jobs if not job.options.seed_was_drawn}
+    if ids := next((ids for ids in earlier.values() if ids[1:] and ids[0] in seeded), None):
+        doubt(
+            f"prompts {ids[0]} and {ids[1]} are the same, so with one seed they get the same samples; "
+            "for more samples of a prompt, use -n"
+        )
+
+    def reseeded(job: Job) -> Job:
+        first = drawn_seed_of[1] - repeats.get(drawn_seed_of[0], 0) if drawn_seed_of else job.options.seed or 0
+        seed = first + repeats[job.id]
+        return job if seed == job.options.seed else replace(job, options=job.options.with_drawn_seed(seed))
+
+    return [job if job.id in seeded else reseeded(job) for job in jobs]
 
 
 def wanted_tokens(checkpoint: Checkpoint, options: Options, opens_thinking: bool) -> int:
@@ -158,11 +191,11 @@ def tau_maps(taus: Values, config: ModelConfig) -> list[TauMap]:
     return [TauMap.filled(tau, layers, heads) for tau in taus]
 
 
-def checked_token_ids(ids: Any, config: ModelConfig) -> list[int]:
-    ids = _as_list(ids, config)
-    if not isinstance(ids, Sequence) or isinstance(ids, str | bytes) or not ids:
-        raise InputError("token ids must be a list of whole numbers that is not empty")
-    if len(ids) > config.max_positions:
+def checked_token_ids(ids: Any, config: ModelConfig, any_length: bool = False) -> list[int]:
+    ids = ids.tolist() if any_length and hasattr(ids, "tolist") else _as_list(ids, config)
+    if not isinstance(ids, Sequence) or isinstance(ids, str | bytes) or not (ids or any_length):
+        raise InputError(f"token ids must be a list of whole numbers{'' if any_length else ' that is not empty'}")
+    if len(ids) > config.max_positions and not any_length:
         raise _too_long(f"{len(ids):,} tokens", config)
     for token in ids:
         if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < config.vocab:
@@ -171,6 +204,15 @@ def checked_token_ids(ids: Any, config: ModelConfig) -> list[int]:
 
 
 def _variants(options: Options, config: ModelConfig) -> list[Variant]:
+    for name, ids in ("logit_bias", options.logit_bias or ()), ("stop_token_ids", options.stop_token_ids):
+        if (largest := max(ids, default=0)) >= config.vocab:
+            raise InputError(f"{name} has the token id {largest}, and this model's ids are below {config.vocab}")
+    is_range = isinstance(options.tau, str) and ":" in options.tau
+    if options.taus.shape == (config.layers,) and config.layers > 1 and not is_range:
+        doubt(
+            f"--tau is a list of {config.layers} values, so it is a sweep of as many variants, though the model has "
+            f"{config.layers} layers; a τ for each layer is a map of shape [{config.layers}, 1]"
+        )
     variants = []
     taken: Counter[tuple[bytes, float]] = Counter()  # A variant that is given twice goes on with new samples.
     for given, tau in zip(options.taus, tau_maps(options.taus, config), strict=True):

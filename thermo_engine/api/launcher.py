@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
+import numpy as np
+
 from thermo_engine.api.job import Job
 from thermo_engine.api.results import Piece, Result, Settings, Trace, Usage
 from thermo_engine.api.traces import TraceBuilder
@@ -122,8 +124,12 @@ class SweepState:
     def _builder(self, index: int) -> TraceBuilder:
         variant, sample = self._samples[index]
         sequence = Sequence(self.request, variant.tau, index, variant.temperature, self._rng_keys[index])
-        sequence.forced = list(self.job.replies_so_far.get(index, ()))
-        return TraceBuilder(self.job, variant, sample, sequence, self._tokenizer)
+        builder = TraceBuilder(self.job, variant, sample, sequence, self._tokenizer)
+        sequence.forced = given = list(self.job.replies_so_far.get(index, ()))[: self.request.max_tokens]
+        if given and not (self.request.streamed or sequence.budget or sequence.tau_ends):
+            # Nothing is read at the given tokens, so they need no logits, and the prefix cache may have them.
+            sequence.tokens, sequence.forced = np.append(sequence.tokens, given[:-1]).astype(np.int32), given[-1:]
+        return builder
 
     def _end(self, index: int, trace: Trace) -> None:
         self._ended[index] = trace

@@ -1,10 +1,11 @@
 """The keyword arguments of `generate`, checked once. Each mirrors the flag of the same name."""
 
+import copy
 import math
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from numbers import Integral
 from typing import Any, Literal, Self, TypedDict, get_args
@@ -14,7 +15,9 @@ from thermo_engine.api.checks import brief, one_of, real_number, whole_number
 from thermo_engine.api.config import Speculate
 from thermo_engine.api.results import Trace
 from thermo_engine.api.sweeps import parse_gains, parse_taus, parse_temperatures
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, doubt
+from thermo_engine.tables.columns import column_key
+from thermo_engine.tables.row import Row
 from thermo_engine.voting import EarlyStop, Task, VoteRule
 
 MAX_TRACES = 100_000  # For one prompt.
@@ -75,6 +78,9 @@ class GenerateKeywords(ScoreKeywords, total=False):
     speculate: Speculate
 
 
+OPTION_NAMES = list(GenerateKeywords.__annotations__)
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Options:
     """Each field holds its checked value afterwards, so that `dataclasses.replace` works."""
@@ -127,7 +133,7 @@ class Options:
 
     def __post_init__(self) -> None:
         vote = one_of(self.vote or "none", "--vote", get_args(VoteChoice))
-        method = vote if self.weight is None else "weighted"
+        method: Any = vote if self.weight is None else "weighted"
         confidence = float(VoteRule(stop_confidence=self.early_stop_confidence).stop_confidence)
         checked = {
             "taus": (taus := parse_taus(self.tau)),
@@ -171,12 +177,22 @@ class Options:
         self._check_together()
 
     @classmethod
-    def from_keywords(cls, given: dict[str, Any]) -> Self:
-        names = [each.name for each in fields(cls) if each.init]
-        for name in given.keys() - names:
-            close = get_close_matches(name, names, 1)
-            raise InputError(f"there is no option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+    def from_keywords(cls, given: Mapping[str, Any]) -> Self:
+        check_names(given, OPTION_NAMES)
         return cls(**given)
+
+    def overridden(self, given: Any) -> Self:
+        """For one prompt of a call. Unless it names a seed, it keeps the call's."""
+        if not isinstance(given, Mapping):
+            raise InputError(f"overrides must map option names to values, as in {{'tau': 1.1}}, not {brief(given)}")
+        check_names(given, OPTION_NAMES)
+        options = replace(self, **given)
+        return options.with_drawn_seed(self.seed or 0) if self.seed_was_drawn and "seed" not in given else options
+
+    def with_drawn_seed(self, seed: int) -> Self:
+        options = copy.copy(self)
+        vars(options).update(seed=seed, seed_was_drawn=True)
+        return options
 
     @property
     def traces(self) -> int:
@@ -203,6 +219,26 @@ class Options:
                 raise InputError(f"{flag} must be text, not {type(text).__name__}")
         if self.raw and (self.system is not None or self.think is not None):
             raise InputError("--system, --think and --no-think work through the chat template; leave out --raw")
+
+
+def check_names(given: Iterable[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = get_close_matches(str(name), known, 1)
+            raise InputError(f"there is no option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+
+
+def warn_of_option_columns(rows: Iterable[Row], way_out: str) -> None:
+    """A column such as `tau` or `max_tokens` looks as if it sets that option for its row, and does not."""
+    options = {column_key(name) for name in OPTION_NAMES}
+    ignored: dict[str, str] = {}
+    for row in rows:
+        read = {column_key(name) for names in (row.columns.roles.values() if row.columns else ()) for name in names}
+        for header in row.headers:
+            if column_key(header) in options and column_key(header) not in read and row.value(header) is not None:
+                ignored.setdefault(header, row.where)
+    for header, where in ignored.items():
+        doubt(f"{where}: the column `{header}` is named like an option, and is ignored; to apply it, {way_out}")
 
 
 def _tau_from(value: str | int) -> str | int:

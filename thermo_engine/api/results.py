@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from thermo_engine.api.display import result_html
 from thermo_engine.engine.sequence import FinishReason
 from thermo_engine.voting import Vote
 
@@ -72,6 +73,13 @@ class Result:
             "vote": self.vote and self.vote.to_dict(),
             "usage": asdict(self.usage),
         }
+
+    def __repr__(self) -> str:
+        answer = f", answer={self.vote.answer!r}" if self.vote else ""
+        return f"<Result id={self.id!r}{answer}, {len(self.traces):,} traces, {self.usage.generated_tokens:,} tokens>"
+
+    def _repr_html_(self) -> str:
+        return result_html(self)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ The tokens run as a trace whose whole reply is forced, so they share the batch a
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,40 @@ import torch
 
 from thermo_engine.api.checks import whole_number
 from thermo_engine.api.config import Capacity
-from thermo_engine.api.job import checked_token_ids, tau_maps
+from thermo_engine.api.job import Job, checked_token_ids, tau_maps
 from thermo_engine.api.options import ATTENTION_TOP, MAX_ATTENTION_TOP
+from thermo_engine.api.results import Result
 from thermo_engine.api.sweeps import parse_taus
 from thermo_engine.api.traces import LOGPROB, top_logprobs
-from thermo_engine.checkpoint import ModelConfig
+from thermo_engine.checkpoint import Checkpoint, ModelConfig
 from thermo_engine.engine import sequence
 from thermo_engine.engine.core import EngineCore, Inbox
 from thermo_engine.engine.sequence import Request, SamplingParams, TauSchedule
 from thermo_engine.errors import InputError, ThermoError
+
+_NOT_FINITE = "the model's logits were not finite; check the weights, or try a τ nearer 1"
+
+
+def scoring_job(job: Job, reply: str | Sequence[int], checkpoint: Checkpoint, capacity: Capacity) -> Job:
+    """The job in which every variant is forced to give `reply`."""
+    config = checkpoint.config
+    try:
+        tokens = checkpoint.tokenizer.encode(reply) if isinstance(reply, str) else reply
+        tokens = checked_token_ids(tokens, config, any_length=True)
+        if (length := len(job.tokens) + len(tokens)) > config.max_positions:
+            raise InputError(
+                f"with its prompt it has {length:,} tokens, and the context holds {config.max_positions:,}"
+            )
+        capacity.check_fits(length - 1)
+    except InputError as error:
+        raise InputError(f"reply {job.id}: {error}") from None
+    return replace(job, max_tokens=len(tokens), replies_so_far=dict.fromkeys(range(job.options.traces), tokens))
+
+
+def scores_in(result: Result) -> torch.Tensor:
+    if any(trace.finish_reason == "error" for trace in result.traces):
+        raise ThermoError(_NOT_FINITE)
+    return torch.tensor([trace.logprobs for trace in result.traces], dtype=torch.float32)
 
 
 class Scorer:
@@ -62,7 +88,7 @@ class Scorer:
         tokens, sampling = self._checked(token_ids), SamplingParams(measure=True, top_logprobs=top)
         measures = self._force(tokens, tau, start, sampling) if tokens[1:] else []
         if len(measures) < len(tokens) - 1:
-            raise ThermoError("the model's logits were not finite; check the weights, or try a τ nearer 1")
+            raise ThermoError(_NOT_FINITE)
         return [(each[LOGPROB], top_logprobs(each, top)) for each in measures]
 
     def _checked(self, token_ids: Sequence[int]) -> list[int]:

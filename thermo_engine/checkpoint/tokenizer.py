@@ -106,6 +106,10 @@ class Tokenizer:
             self._endings[tag] = np.array([piece.startswith(ends) or whole in piece for piece in pieces])
         return self._endings[tag]
 
+    def decode_all(self, ids: Iterable[int]) -> str:
+        """Like `decode`, but with the special tokens."""
+        return TextStream(self.spell, (), dummy_space=self._vocabulary.dummy_space).extend(ids)
+
     def spell(self, token_id: int) -> bytes:
         """One token's bytes, even a special token's. Empty for an id that stands for nothing."""
         return self._vocabulary.piece(token_id)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from thermo_engine.checkpoint.config import ModelConfig
+from thermo_engine.errors import InputError
 
 if TYPE_CHECKING:
     import torch
@@ -47,6 +49,22 @@ class Tensors(Protocol):
     def read(self, name: str) -> Tensor: ...
 
 
+class _UpdatedTensors:
+    """A model's tensors, with some replaced by others that are held in memory."""
+
+    def __init__(self, base: Tensors, new: dict[str, Tensor]) -> None:
+        self.dtype = base.dtype
+        self._base: Tensors = base._base if isinstance(base, _UpdatedTensors) else base
+        self._new: dict[str, Tensor] = base._new | new if isinstance(base, _UpdatedTensors) else new
+
+    @property
+    def tied(self) -> bool:
+        return self._base.tied and HEAD not in self._new
+
+    def read(self, name: str) -> Tensor:
+        return self._new[name].clone() if name in self._new else self._base.read(name)
+
+
 class Weights:
     """Every tensor is contiguous, on the CPU, in the dtype it was stored in, and the caller's own."""
 
@@ -77,6 +95,28 @@ class Weights:
             for role, (module, _) in _linears(config, index).items()
         }
         return LayerWeights(norms["attention"], norms["mlp"], norms.get("q"), norms.get("k"), **linears)
+
+    def updated(self, named: Mapping[str, Tensor]) -> Weights:
+        """Weights with a checked copy of these tensors in place of the stored ones."""
+        shapes, new = tensor_shapes(self._config), {}
+        for name, tensor in named.items():
+            if name not in shapes:
+                raise InputError(
+                    f"the model has no tensor {name!r:.120}; use transformers' names, such as {[*shapes][-1]!r}, "
+                    "and merge any adapter first"
+                )
+            if not hasattr(tensor, "detach") or not tensor.is_floating_point():
+                kind = getattr(tensor, "dtype", type(tensor).__name__)
+                raise InputError(f"{name} must be a torch tensor of floating-point numbers, not {kind}")
+            if tensor.shape != shapes[name]:
+                raise InputError(f"{name} has the shape {list(tensor.shape)}, and must have {list(shapes[name])}")
+            new[name] = tensor.detach().to("cpu", copy=True).contiguous()
+            if not new[name].isfinite().all():
+                raise InputError(f"{name} holds values that are not finite")
+        # In transformers a tied head and embedding are one tensor under two names. Only unequal ones are untied.
+        if self._tensors.tied and HEAD in new and new.setdefault(EMBEDDING, new[HEAD]).equal(new[HEAD]):
+            del new[HEAD]
+        return Weights(self._config, _UpdatedTensors(self._tensors, new))
 
 
 def tensor_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:

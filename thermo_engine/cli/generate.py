@@ -75,8 +75,8 @@ def generate(
     """Answer a prompt under many attention temperatures in one batch, and vote."""
     context.with_resource(sigterm_interrupts())
     # Whatever can be refused is refused before the slow imports, and before the weights are fetched.
-    from thermo_engine.api.job import make_jobs
-    from thermo_engine.api.options import Options
+    from thermo_engine.api.job import make_jobs, reseed_repeats
+    from thermo_engine.api.options import Options, warn_of_option_columns
     from thermo_engine.cli.result_file import ResultFile, is_stream, stored_settings
     from thermo_engine.cli.sweeping import run_jobs
     from thermo_engine.workers import open_engines
@@ -84,7 +84,8 @@ def generate(
     options, setup = flags.given(Options, context), flags.given(EngineConfig, context)
     prompts, rows = _prompts(prompt, input, column)
     if rows and not flags.was_given("task", context):
-        options = replace(options, task=implied_task(rows))
+        options = replace(options, task=implied_task(rows), seed=seed)
+    warn_of_option_columns((row.row for row in rows), 'put it in an `overrides` column, as in {"max_tokens": 64}')
     if workers is not None and input is None:
         raise InputError("--workers shares out the prompts of --input FILE; one prompt runs on one engine")
     if resume and (output is None or overwrite or is_stream(output)):
@@ -93,16 +94,27 @@ def generate(
         check_output(output, "--output", overwrite=overwrite or resume, other_way=", or --resume to complete it")
     if output and resume and (stored := stored_settings(output)):
         # What the command leaves open is settled as it was before.
-        options = replace(options, seed=stored.get("seed") if seed is None else seed)
         left_open: dict[str, Any] = {
             n: stored.get(n, "auto") for n in ("backend", "dtype") if getattr(setup, n) == "auto"
         }
         setup = replace(setup, **left_open)
     checkpoint = setup.open_checkpoint(model)
-    jobs = make_jobs(checkpoint, prompts, options, {row.id: row.where for row in rows})
+    jobs = make_jobs(checkpoint, prompts, options, {row.id: row.where for row in rows}, _overrides(rows))
+    unseeded = {job.id for job in jobs if job.options.seed_was_drawn}
+    stored = stored_settings(output, unseeded) if output and resume else {}
+    jobs = reseed_repeats(jobs, (stored["id"], stored["seed"]) if type(stored.get("seed")) is int else None)
     file = context.with_resource(closing(ResultFile(output, list(prompts), overwrite=overwrite))) if output else None
     with open_engines(checkpoint, setup, workers, ray_address) as engine:
         run_jobs(engine, jobs, output=file, resume=resume, as_json=as_json, titled=input is not None)
+
+
+def _overrides(rows: list[PromptRow]) -> dict[str, Any]:
+    """In Parquet each row has every field that any row sets, so a field with no value sets nothing."""
+    cells = {row.id: row.row.structure("overrides") for row in rows}
+    return {
+        id: {name: value for name, value in cell.items() if value is not None} if isinstance(cell, dict) else cell
+        for id, cell in cells.items()
+    }
 
 
 def _prompts(prompt: str | None, file: Path | None, column: list[str] | None) -> tuple[dict[str, Any], list[PromptRow]]:

@@ -34,6 +34,7 @@ class LiveProgress:
 
     def __init__(self, jobs: list[Job]) -> None:
         self._jobs = jobs
+        self._samples = {job.id: job.options.n for job in jobs}
         self._done = 0
         self._rows: dict[str, dict[int, _Row]] = {}  # By prompt, then variant.
         self._tokens = 0
@@ -54,7 +55,7 @@ class LiveProgress:
             self._live = None
 
     def add(self, piece: Piece) -> None:
-        row = self._rows.setdefault(piece.id, {}).setdefault(piece.index // self._jobs[0].options.n, _Row())
+        row = self._rows.setdefault(piece.id, {}).setdefault(piece.index // self._samples[piece.id], _Row())
         self._tokens += piece.token_id is not None
         row.tokens += piece.token_id is not None
         tail = (row.tails.get(piece.index, "") + piece.text)[-_TAIL:]

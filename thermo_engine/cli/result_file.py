@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -123,12 +123,13 @@ def is_stream(path: Path) -> bool:
     return path.parent in (Path("/dev"), Path("/dev/fd")) or (os.path.exists(path) and not os.path.isfile(path))
 
 
-def stored_settings(path: Path) -> Record:
-    """Those of the first result in the file, if there is one."""
+def stored_settings(path: Path, ids: Container[str] | None = None) -> Record:
+    """Those of the first result in the file, or the first that has one of these ids, with its `id` added."""
     if not has_content(path):
         return {}
     with path.open("rb") as file:
-        return next((record["settings"] for record, _, _ in _stored(file, path)), {})
+        records = (record for record, _, _ in _stored(file, path) if ids is None or record["id"] in ids)
+        return next((record["settings"] | {"id": record["id"]} for record in records), {})
 
 
 def _stored(file: IO[bytes], path: Path) -> Iterator[tuple[Record, str, tuple[int, int]]]:

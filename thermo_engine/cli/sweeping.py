@@ -60,7 +60,7 @@ def run_jobs(
                     _store(output, event)
                 printer.print_ready()
                 endings.update(trace.finish_reason for trace in event.traces)
-                if any(trace.finish_reason == "length" for trace in event.traces):
+                if not job.options.ignore_eos and any(trace.finish_reason == "length" for trace in event.traces):
                     limits.add(_limit(job, event))
             printer.print_ready(skip_missing=True)
         was_interrupted = interrupted.is_set()
@@ -71,7 +71,7 @@ def run_jobs(
     if not as_json:
         live.print_summary()
 
-    if limits and not jobs[0].options.ignore_eos:
+    if limits:
         warn(f"{endings['length']} of {endings.total()} traces hit the length limit: {'; '.join(sorted(limits))}")
     if endings and endings["error"] == endings.total():
         raise ThermoError("the model's logits were not finite in any trace; check the weights, or try a τ nearer 1")

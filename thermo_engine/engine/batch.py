@@ -370,7 +370,8 @@ class Batch:
         """The tables grow to the largest request so far, since a whole context for each slot would waste memory."""
         if (width := self.tokens.shape[1]) < tokens:
             used, old = list(self.sequences), (self.tokens, self.gains)
-            self.tokens, self.gains = (np.zeros((self.size, max(tokens, 2 * width)), table.dtype) for table in old)
+            shape = self.size, max(tokens, 2 * width)
+            self.tokens, self.gains = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
             self.tokens[used, :width], self.gains[used, :width] = (table[used] for table in old)
         self._stop_ids += [np.full(self.size, FAILED) for _ in range(stop_ids - len(self._stop_ids))]
 

@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from itertools import pairwise
 from queue import SimpleQueue
 from typing import NamedTuple, Protocol, cast
@@ -89,12 +90,32 @@ class EngineCore:
 
     def submit(self, sequences: list[Sequence]) -> None:
         """They are all of one request. The caller leaves each alone until it comes back finished."""
+        self._send(lambda: self._add(sequences))
+
+    def change_model(self, change: Callable[[], None]) -> None:
+        """Runs `change` between two steps, and waits for it. The keys and values of the old model are forgotten."""
+        done: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                if self._unfinished:
+                    raise ThermoError("the weights cannot change while traces run; let every call and stream end")
+                self.scheduler.pool.forget_all()
+                change()
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(error)
+
+        self._send(run)
+        done.result()
+
+    def _send(self, command: Callable[[], None]) -> None:
         if os.getpid() != self._process:
             raise ThermoError("an engine does not survive fork; create one in the child process")
         with self._closing:
             if self._closed:
                 raise ThermoError("the engine is closed")
-            self._commands.put(lambda: self._add(sequences))
+            self._commands.put(command)
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
         if unwanted := list(sequences):

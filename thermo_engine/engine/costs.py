@@ -28,7 +28,7 @@ class CostModel:
             row_and_key=4 * config.layers * config.heads * config.head_dim / flops_per_second,
         )
 
-    def step(self, rows: NDArray[np.int64], cached_tokens: float, length: float) -> NDArray[np.float64]:
+    def step(self, rows: NDArray[np.number], cached_tokens: float, length: float) -> NDArray[np.float64]:
         """Steps with each number of `rows`, which attend to `length` tokens on average.
 
         A kernel takes about as long as the slower of its reading and its arithmetic, and somewhat longer near the point

@@ -1,6 +1,6 @@
 """The transformer, for every family and back end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
@@ -38,13 +38,19 @@ class Decoder(Generic[MatrixT, StepT]):
                 f"the weights need {size / 2**30:,.1f} GiB, and {usable_memory() / 2**30:,.1f} GiB of memory is free; "
                 "use a smaller model, or stop other programs"
             )
-        # The largest tensors go first, while there is room for a second copy.
+        self.layers: list[Layer[MatrixT]] = []
+        self.load(weights, range(config.layers))
+
+    def load(self, weights: Weights, layers: Iterable[int]) -> None:
+        """Takes these layers, and what lies outside any layer. The largest tensors go first, while there is room."""
+        backend = self.backend
         self.embedding = backend.pack((weights.embedding(), None))
         head = weights.head()
         self.head = self.embedding if head is None else backend.pack((head, None))
         del head
         self.final_norm = backend.vector(weights.final_norm())
-        self.layers = [self._load(weights.layer(index)) for index in range(config.layers)]
+        for index in layers:
+            self.layers[index : index + 1] = [self._load(weights.layer(index))]
 
     def _load(self, stored: LayerWeights) -> Layer[MatrixT]:
         backend, config, qk_norm = self.backend, self.config, None

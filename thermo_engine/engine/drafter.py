@@ -39,7 +39,7 @@ class Drafter:
     @property
     def is_active(self) -> bool:
         """Whether it will want to draft in the next step."""
-        return not self._pause and np.count_nonzero(self._batch.speculates) > 0
+        return not self._pause and bool(np.count_nonzero(self._batch.speculates))
 
     def draft(self, end: Indices) -> tuple[Indices, Indices] | None:
         """Writes drafts into the batch's tokens, for a step that computes up to `end`. Returns the slots and counts."""

@@ -17,7 +17,7 @@ class PagePool:
     def __init__(self, capacity: int, page_size: int, max_idle: int | None = None) -> None:
         self.capacity = capacity
         self.page_size = page_size
-        self._max_idle = capacity if max_idle is None else max_idle
+        self.max_idle = capacity if max_idle is None else max_idle
         self._holders: list[int] = []  # For each page touched so far.
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # Oldest first.
@@ -46,7 +46,7 @@ class PagePool:
         """The caller has made sure that one is available."""
         if self._free:
             page = self._free.pop()
-        elif self.touched < self.capacity and len(self._idle) <= self._max_idle:
+        elif self.touched < self.capacity and len(self._idle) <= self.max_idle:
             page = self.touched
             self._holders.append(0)
         else:
@@ -81,6 +81,12 @@ class PagePool:
         """Takes a page that is about to be written out of the prefix cache, if it is there."""
         if page in self._key_of:
             del self._page_of[self._key_of.pop(page)]
+
+    def forget_all(self) -> None:
+        """Empties the prefix cache."""
+        self._free += self._idle
+        for table in self._idle, self._page_of, self._key_of:
+            table.clear()
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The cached pages for as many of the first keys as have one."""

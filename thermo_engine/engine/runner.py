@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from thermo_engine.checkpoint import Weights
 from thermo_engine.engine.batch import ScheduledStep
 from thermo_engine.engine.costs import CostModel
 from thermo_engine.engine.decoder import Decoder
@@ -54,8 +55,21 @@ class Runner:
         max_pages = min(self.pool.pages_for(config.max_positions), pages)
         self.slots = SlotArrays(backend.max_traces, max_pages, config.layers, config.heads)
         self._state = backend.new_state(self.slots, config, pages)
-        with backend.active():
-            self._forward = backend.compile(partial(decoder.forward, caches=self._cache.unbind()), self._state)
+        self._compile()
+
+    def load_weights(self, weights: Weights, layers: Iterable[int]) -> None:
+        """Graphs hold the addresses of the weights, so they are made again."""
+        with memory_advice():
+            try:
+                self.decoder.load(weights, layers)
+            finally:
+                self._compile()
+
+    def _compile(self) -> None:
+        with self.backend.active():
+            self._forward = self.backend.compile(
+                partial(self.decoder.forward, caches=self._cache.unbind()), self._state
+            )
 
     def launch(self, step: ScheduledStep) -> Callable[[], Floats]:
         """Nothing in it waits for the device. The function that it returns does, and gives a row for each draw.

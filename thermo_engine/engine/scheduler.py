@@ -32,6 +32,8 @@ class Scheduler:
         batch.fork_where_tau_starts()
         computing = batch.layout.computing
         end = np.minimum(batch.computed + computing, batch.max_length - 1)  # The last token is never computed.
+        if np.count_nonzero(batch.gated):  # A forced token's gain is not known until its pending draw is collected.
+            end -= batch.gated & (batch.computed >= batch.length) & (batch.computed < batch.known)
         np.maximum(end, batch.computed, out=end)
         if len(behind := (computing & (batch.known > end)).nonzero()[0]):
             self._catch_up(self._oldest_first(behind), end)
@@ -71,7 +73,7 @@ class Scheduler:
             begin = int(batch.computed[slot])
             # Forced tokens go one at a time on a shared row, and where each one's gain depends on the draw before it.
             one_by_one = batch.layout.group_sizes[slot] > 1 or batch.gated[slot]
-            known = max(batch.length[slot], begin + 1) if one_by_one else batch.known[slot]
+            known = max(batch.length[slot], end[slot]) if one_by_one else batch.known[slot]
             goal = int(min(known, batch.fork_at[slot], max(batch.event_at[slot] - 1, end[slot])))
             if goal - begin > 1:
                 goal = begin if keys and keys[0] in claimed else min(goal, begin + budget)

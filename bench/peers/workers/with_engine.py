@@ -35,7 +35,7 @@ class EngineWorker:
         self.versions |= {"backend": settings.backend, "dtype": settings.dtype}
 
     def run(self, order: Order) -> Outcome:
-        options = {"temperature": TEMPERATURE, "top_p": TOP_P, "speculate": order.speculate}
+        options: dict[str, Any] = {"temperature": TEMPERATURE, "top_p": TOP_P, "speculate": order.speculate}
         if order.decode_only:
             return self._decode(order, options)
         began = time.perf_counter()
