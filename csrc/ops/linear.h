@@ -2,21 +2,34 @@
 
 // The inputs that one pass over the weights uses should stay in the L2 cache.
 constexpr int64_t kInputBytesPerPass = 640 << 10;
+// Up to this many rows, a product only waits for the weights. On a Zen 4, prefetching saves a fifth at 8 rows.
+constexpr int kMaxRowsBoundByMemory = kLanes == 16 ? 2 : kTileRows;
 
 THERMO_INLINE Vec swiglu(Vec gate, Vec up) {
   const Vec small = power_of_two((gate > 0.0f ? -gate : gate) * kLog2E);
   return gate * up * (gate > 0.0f ? splat(1) : small) / (1.0f + small);
 }
 
+// `narrow` for a whole strip. Left to itself, the compiler does this one number at a time.
+template <class X>
+THERMO_INLINE void narrow_strip(const float* x, X* to) {
+  if constexpr (std::is_same_v<X, float>) {
+    std::memcpy(to, x, kSide * sizeof(float));
+  } else {
+    using Halves = uint16_t __attribute__((vector_size(sizeof(Vec) / 2)));
+    for (int i = 0; i < kSide; i += kLanes) {
+      const Words bits = load<Words>(x + i), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+      const Halves halves = __builtin_convertvector(load(x + i) == load(x + i) ? rounded : Words{} + 0x7fc0, Halves);
+      std::memcpy(to + i, &halves, sizeof halves);
+    }
+  }
+}
+
 template <class X>
 void pack_inputs(const float* x, int rows, int64_t depth, Strips<X> to) {
   for (int r = 0; r < rows; ++r, x += depth) {
     int64_t done = 0;
-    for (; done + kSide <= depth; done += kSide) {
-      X strip[kSide];
-      for (int i = 0; i < kSide; ++i) strip[i] = narrow<X>(x[done + i]);
-      std::memcpy(to.at(done / kSide, r), strip, sizeof strip);
-    }
+    for (; done + kSide <= depth; done += kSide) narrow_strip(x + done, to.at(done / kSide, r));
     for (int i = 0; done < depth && i < kSide; ++i)
       to.at(done / kSide, r)[i] = narrow<X>(done + i < depth ? x[done + i] : 0);
   }
@@ -26,32 +39,42 @@ void pack_inputs(const float* x, int rows, int64_t depth, Strips<X> to) {
 // τ. What those channels lose is therefore multiplied apart, in float32, and added back.
 struct Remainders {
   static constexpr int kCount = 8;
-  int32_t depths[kCount];
+  int32_t offsets[kCount], shifts[kCount];  // Where in half a slab the channel's pair lies, and which of the two it is.
   float values[kCount];
 
   void find(const float* x, int64_t depth) {
     float sizes[kCount] = {};
-    *this = {};
-    for (int64_t i = 0, least = 0; i < depth; ++i) {
-      if (!(std::fabs(x[i]) > sizes[least])) continue;
-      sizes[least] = std::fabs(x[i]);
-      depths[least] = i;
-      values[least] = x[i] - widen(narrow<BFloat16>(x[i]));
-      least = std::min_element(sizes, sizes + kCount) - sizes;
+    int64_t depths[kCount] = {};
+    int least = 0;
+    for (int64_t first = 0; first < depth; first += kLanes) {
+      if (first + kLanes <= depth && largest_of(larger(load(x + first), -load(x + first))) <= sizes[least]) continue;
+      for (int64_t i = first; i < std::min<int64_t>(first + kLanes, depth); ++i) {
+        if (!(std::fabs(x[i]) > sizes[least])) continue;
+        sizes[least] = std::fabs(x[i]), depths[least] = i;
+        least = std::min_element(sizes, sizes + kCount) - sizes;
+      }
+    }
+    for (int i = 0; i < kCount; ++i) {
+      offsets[i] = depths[i] / kSide * kBlock + block_index<BFloat16>(depths[i] & (kSide - 2), 0);
+      shifts[i] = (~depths[i] & 1) * 16;
+      values[i] = sizes[i] > 0 ? x[depths[i]] - widen(narrow<BFloat16>(x[depths[i]])) : 0;
     }
   }
 
-  void add(const Matrix<BFloat16>& matrix, int64_t slab, Strips<float> sums) const {
+  THERMO_INLINE void add(const Matrix<BFloat16>& matrix, int64_t slab, Strips<float> sums) const {
+    constexpr int kVectors = 2 * kSide / kLanes;
+    Vec totals[kVectors] = {};
+    THERMO_UNROLL
+    for (int i = 0; i < kCount * kVectors; ++i) {
+      const int channel = i / kVectors, column = i % kVectors * kLanes;
+      const BFloat16* pairs = matrix.block(slab, column / kSide, 0) + offsets[channel] + column % kSide * 2;
+      const Vec weights = (Vec)(load<Words>(pairs) << shifts[channel] & 0xffff0000u);
+      totals[i % kVectors] = multiply_add(splat(values[channel]), weights, totals[i % kVectors]);
+    }
+    THERMO_UNROLL
     for (int column = 0; column < 2 * kSide; column += kLanes) {
-      Vec sum{};
-      for (int i = 0; i < kCount; ++i) {
-        const uint32_t depth = depths[i];
-        const BFloat16* block = matrix.block(slab, column / kSide, depth / kSide);
-        const Words pairs = load<Words>(block + block_index<BFloat16>(depth & (kSide - 2), column % kSide));
-        sum = multiply_add(splat(values[i]), (Vec)(pairs << (~depth & 1) * 16 & 0xffff0000u), sum);
-      }
       float* at = sums.at(column / kSide, 0) + column % kSide;
-      store(at, load(at) + sum);
+      store(at, load(at) + totals[column / kLanes]);
     }
   }
 };
@@ -102,7 +125,7 @@ void linear(Pool& pool, const LinearArgs& args, const Matrix<T>& matrix) {
     const T* const upcoming = matrix.block((slab + 1) % matrix.slabs, 0, 0);
     const int count = passes.size(pass);
     // Each chunk of each tile fetches its part of the next slab, so that memory is read evenly and in order.
-    const int64_t part = count == 1 && streams_best_unaided() ? 0 : ceil_div(2 * kBlock, count);
+    const int64_t part = args.rows <= kMaxRowsBoundByMemory && streams_best_unaided() ? 0 : ceil_div(2 * kBlock, count);
     for (int i = 0; i < count; ++i) {
       const auto blocks = [=](int64_t chunk, int64_t half) {
         if (half == 0) prefetch(upcoming + (i * matrix.chunks + chunk) * part, part);

@@ -19,13 +19,25 @@ class CostModel:
     row_and_key: float  # For one row to attend to one earlier token.
 
     @classmethod
-    def of(cls, config: ModelConfig, itemsize: int, bytes_per_second: float, flops_per_second: float) -> Self:
+    def of(
+        cls,
+        config: ModelConfig,
+        itemsize: int,
+        bytes_per_second: float,
+        flops_per_second: float,
+        attention_flops_per_second: float | None = None,
+    ) -> Self:
+        """Attention has a rate of its own where its arithmetic is wider than the matmuls'."""
         weights = config.layer_weights + config.vocab * config.hidden
         return cls(
             weights=weights * itemsize / bytes_per_second,
             cached_token=2 * config.layers * config.kv_heads * config.head_dim * itemsize / bytes_per_second,
             row=2 * weights / flops_per_second,
-            row_and_key=4 * config.layers * config.heads * config.head_dim / flops_per_second,
+            row_and_key=4
+            * config.layers
+            * config.heads
+            * config.head_dim
+            / (attention_flops_per_second or flops_per_second),
         )
 
     def step(self, rows: NDArray[np.number], cached_tokens: float, length: float) -> NDArray[np.float64]:

@@ -33,7 +33,13 @@ class Runner:
         config, backend = decoder.config, decoder.backend
         self.decoder = decoder
         self.backend = backend
-        self.costs = CostModel.of(config, backend.dtype.itemsize, backend.bytes_per_second, backend.flops_per_second)
+        self.costs = CostModel.of(
+            config,
+            backend.dtype.itemsize,
+            backend.bytes_per_second,
+            backend.flops_per_second,
+            backend.attention_flops_per_second,
+        )
         # Reused, since fresh memory for each step's logits would cost a CPU as much as sampling from them.
         self._logits = torch.empty(DRAWS_AT_ONCE, config.vocab, dtype=torch.float32, device=backend.device)
 

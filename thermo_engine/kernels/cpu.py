@@ -22,8 +22,9 @@ from thermo_engine.kernels.step import Draws, Floats, Rows
 SIDE = _cpu.SIDE
 _ROOM = 1 << 25  # Weights in one mapping.
 # Typical of one core in the kernels. Several cores soon use all of the memory's bandwidth.
-_CORE_FLOPS = {"avx512_bf16": 200e9, "avx512": 130e9, "avx2": 75e9, "neon": 50e9, "portable": 20e9}
-_CORE_BANDWIDTH, _MAX_BANDWIDTH = 12e9, 100e9
+_CORE_FLOPS = {"avx512_bf16": 100e9, "avx512": 130e9, "avx2": 75e9, "neon": 50e9, "portable": 20e9}  # In float32.
+_CORE_BFLOAT16_FLOPS = 170e9
+_CORE_BANDWIDTH, _MAX_BANDWIDTH = 14e9, 100e9
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,9 @@ class CpuBackend(Backend[Packed, Step]):
         self._stored = torch.float32 if dtype == torch.float32 else torch.int16  # NumPy has no bfloat16.
         self._room = np.empty(0)
         self._recorded_outputs: dict[tuple[str, tuple[int, ...]], Floats] | None = None
-        self.flops_per_second = threads * _CORE_FLOPS[instruction_set]
+        self.flops_per_second = self.attention_flops_per_second = threads * _CORE_FLOPS[instruction_set]
+        if instruction_set == "avx512_bf16" and dtype == torch.bfloat16:
+            self.flops_per_second = threads * _CORE_BFLOAT16_FLOPS
         self.bytes_per_second = min(threads * _CORE_BANDWIDTH, _MAX_BANDWIDTH)
 
     def pack(self, *parts: Projection) -> Packed:

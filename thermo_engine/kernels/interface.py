@@ -60,6 +60,7 @@ class Backend(ABC, Generic[MatrixT, StepT]):
     overlaps = False  # Whether the device computes while the host goes on.
     # Typical rates for this kind of device. They steer admission and drafting, and never change a token.
     bytes_per_second, flops_per_second = 25e9, 130e9
+    attention_flops_per_second: float | None = None  # If it is not that of the matmuls.
     native: "Cpu | None" = None  # The C++ kernels, if it runs on them.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
