@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -33,13 +34,13 @@ def test_a_wrong_kernel_is_named_and_fails_the_command(tiny, monkeypatch):
     monkeypatch.setattr(CpuBackend, "swiglu", lambda self, x, matrix: x.new_ones(len(x), matrix.outputs))
     result = check(tiny)
     assert isinstance(result.exception, ThermoError)
-    assert [line.split()[1] for line in result.output.splitlines() if "FAILED" in line] == ["SwiGLU"]
+    assert re.findall("FAILED (.*?) +relative", result.output) == ["SwiGLU", "a whole replayed step"]
 
 
 def test_bits_that_depend_on_the_batch_are_reported(tiny, monkeypatch):
     linear = CpuBackend.linear
     monkeypatch.setattr(
-        CpuBackend, "linear", lambda self, x, *rest: linear(self, x, *rest) * (1 + 1e-6 * (len(x) == 110))
+        CpuBackend, "linear", lambda self, x, *rest: linear(self, x, *rest).mul_(1 + 1e-6 * (len(x) == 110))
     )
     result = check(tiny)
     assert result.exit_code == 0

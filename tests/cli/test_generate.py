@@ -34,13 +34,15 @@ def generate(tiny, monkeypatch, capsys):
 def test_every_option_is_a_flag_with_the_same_default():
     flags = {flag.name: flag.default for flag in typer.main.get_command(app).commands["generate"].params}
     for field in fields(Options):
-        assert not field.init or str(flags[field.name] or None) == str(field.default or None), field.name
+        if field.init and field.name not in ("logit_bias", "stop_token_ids", "extract", "weight"):  # Python's alone.
+            assert str(flags[field.name] or None) == str(field.default or None), field.name
 
 
 def test_json_is_what_the_api_returns(generate, tiny):
     flags = "--tau 0.9,1.1 --temperature 0.5:1:0.5 -n 2 --top-k 9 --max-tokens 9 --seed 4 --logprobs --entropy --json"
-    status, out, _ = generate("Hi", *flags.split(), "--tau-from", 2, "--stop", "a", "--stop", "e")
+    status, out, _ = generate("Hi", *flags.split(), "--tau-from", 2, "--stop", "a", "--stop", "e", "--speculate", "off")
     options = {"tau": [0.9, 1.1], "temperature": [0.5, 1], "n": 2, "top_k": 9, "max_tokens": 9, "seed": 4}
+    options["speculate"] = "off"  # How many tokens are drafted depends on timing.
     with Engine(tiny("llama")) as engine:
         expected = engine.generate("Hi", logprobs=True, entropy=True, tau_from=2, stop=["a", "e"], **options)
     assert (status, json.loads(out)) == (0, expected.to_dict())
