@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import json
+import re
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ import psutil
 import pytest
 import ray
 
+from tests.checkpoint.test_adapter import write_adapter
 from thermo_engine import InputError, ThermoError
 from thermo_engine.cli import main
 from thermo_engine.workers.cluster import place_workers, start_privately
@@ -126,7 +128,19 @@ def test_generate_prints_what_one_process_does(cluster, command, problems, tmp_p
     ]
     status, out, _ = command(*flags, "--workers", 2, "--output", tmp_path / "out.jsonl")
     assert (status, len(out.splitlines())) == (0, PROBLEMS)
-    assert out == command(*flags)[1] == (tmp_path / "out.jsonl").read_text()
+    assert out == (tmp_path / "out.jsonl").read_text()
+    drafts = re.compile(r'"(drafted|accepted)_tokens": \d+')  # These counts depend on what shares the batch.
+    assert drafts.sub("", out) == drafts.sub("", command(*flags)[1])
+
+
+def test_workers_take_an_adapter_and_a_schedule_and_continue_traces(cluster, command, problems, tiny, tmp_path):
+    write_adapter(tmp_path / "lora", tiny("llama"), lora_alpha=60)
+    flags = ["eval", problems, "--adapter", tmp_path / "lora", "--tau-gate", 3, "--tau", "0.5,2", "--seed", 0]
+    flags += ["--limit", 2, "-n", 1, "--device", "cpu"]
+    assert command(*flags, "--max-tokens", 4, "--out", tmp_path / "run")[0] == 0
+    assert command(*flags, "--max-tokens", 9, "--out", tmp_path / "run", "--workers", 1)[0] == 0
+    assert command(*flags, "--max-tokens", 9, "--out", tmp_path / "alone")[0] == 0
+    assert sorted(lines(tmp_path / "run")) == sorted(lines(tmp_path / "alone"))
 
 
 def test_a_workers_refusal_reads_like_the_engines(cluster, command, problems):

@@ -30,7 +30,8 @@ def evaluate(command, flags):  # noqa: F811
 def test_every_option_is_a_flag_with_the_same_default():
     defaults = {flag.name: flag.default for flag in typer.main.get_command(app).commands["eval"].params}
     for field in fields(Experiment):
-        assert field.default in (MISSING, defaults[field.name]), field.name
+        if field.name not in ("logit_bias", "stop_token_ids"):  # On the command line, a methods file sets these.
+            assert field.default in (MISSING, defaults[field.name]), field.name
 
 
 def test_a_run_ends_with_its_report_and_a_repeat_makes_nothing(evaluate, monkeypatch):

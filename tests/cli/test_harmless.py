@@ -68,7 +68,7 @@ def test_control_characters_are_written_out(run, line):
     ],
 )
 def test_a_file_is_replaced_only_when_asked(run, tmp_path, monkeypatch, line, file):
-    monkeypatch.setattr("thermo_engine.evaluation.report.page.draw", lambda *_: None)  # Charts are slow.
+    monkeypatch.setattr("thermo_engine.evaluation.report.charts._CHARTS", {})  # Charts are slow.
     (path := tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
     path.write_text("precious")
     before = set(tmp_path.glob("out/**/*"))
@@ -89,7 +89,7 @@ def test_a_file_is_replaced_only_when_asked(run, tmp_path, monkeypatch, line, fi
 
 def test_exported_tables_hold_no_control_characters(run, tmp_path):
     run("report HOSTILE --export out")
-    exported = "".join(file.read_text() for file in tmp_path.glob("out/*"))
+    exported = "".join(file.read_text() for file in tmp_path.glob("out/*") if file.suffix != ".pdf")
     assert ("\\x1b" in exported, "\x1b" in exported) == (True, False)
 
 

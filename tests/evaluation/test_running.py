@@ -89,7 +89,10 @@ def test_growing_a_run_appends_only_what_is_missing(run):
         ({"seed": 4}, "seed is 3 there and 4 here"),
         ({"tau": [0.8, 1, 1.1]}, r"ats_taus is \[0.9, 1.0, 1.1\] there and \[0.8"),
         ({"tau_from": "decode"}, "tau_from is prompt there and decode here"),
-        ({"max_tokens": 9}, "max_tokens"),
+        ({"max_tokens": 7}, "max_tokens is 8 there and 7 here"),
+        ({"tau_gate": 2}, "tau_gate is null there and 2.0 here"),
+        ({"offset": 1}, "offset is 0 there and 1 here"),
+        ({"logprobs": True}, "logprobs"),
         ({"temperature": 0.5}, "temperature"),
         ({"system": "Be brief."}, "system"),
         ({"dtype": "bfloat16"}, "dtype is float32 there"),
@@ -230,7 +233,9 @@ def test_a_stored_run_of_format_1_resumes(tiny, tmp_path):
     old, new = (json.loads((path / "manifest.json").read_text()) for path in (folder, tmp_path / "new"))
     assert old["methods"] == new["methods"]
     (folder / "manifest.json").write_text(json.dumps(old | {key: new[key] for key in ("revision", "backend")}))
-    assert evaluate(file, model, out=folder, **options).runs[0]["traces_per_method"] == 4
+    del options["max_tokens"]  # The run's own limit holds, whatever this version's default is for the model.
+    summary = evaluate(file, model, out=folder, **options).runs[0]
+    assert (summary["traces_per_method"], summary["settings"]) == (4, old["settings"])
     assert len(lines(folder)) == 24
     assert set(lines(STORED)) < set(lines(folder))
 

@@ -1,6 +1,7 @@
 """`analyze`: runs one analysis and stores it."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from thermo_engine.analysis.cts import analyze_cts
@@ -10,6 +11,7 @@ from thermo_engine.analysis.inquiry import Inquiry, Kind
 from thermo_engine.analysis.quality import analyze_quality
 from thermo_engine.analysis.study import Study, Watcher
 from thermo_engine.evaluation.analyses import Analysis, check_room
+from thermo_engine.evaluation.report.analysis_charts import draw_analysis
 
 _ANALYSES = {"entropy": analyze_entropy, "quality": analyze_quality, "cts": analyze_cts, "fork": analyze_fork}
 
@@ -26,4 +28,5 @@ def run_analysis(inquiry: Inquiry, watch: Watcher) -> Analysis:
     with Study(inquiry, watch) as study:
         if not inquiry.overwrite:
             check_room(study.out, inquiry.kind)
-        return _ANALYSES[inquiry.kind](study).save(study.out, overwrite=inquiry.overwrite)
+        analysis = _ANALYSES[inquiry.kind](study)
+        return replace(analysis, figure=draw_analysis(analysis, "png")).save(study.out, overwrite=inquiry.overwrite)

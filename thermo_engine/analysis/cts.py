@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from thermo_engine.analysis import figures
 from thermo_engine.analysis.judge import Judge
 from thermo_engine.analysis.specimens import varying
 from thermo_engine.analysis.steps import continuations
@@ -73,9 +72,9 @@ def analyze_cts(study: Study) -> Analysis:
             "traces": [
                 specimen.label() | {"steps": None if pairs is None else len(pairs) + 1, "cts": score}
                 for specimen, pairs, score in zip(found, labels, scores, strict=True)
-            ]
+            ],
+            "scores": [{"by": by, "value": value, "cts": own} for by in samples for value, own in samples[by].items()],
         },
-        figure=figures.cts(samples, "model-labelled" if judge else "cue-word estimate"),
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from thermo_engine.analysis import figures, pages
+from thermo_engine.analysis import pages
 from thermo_engine.analysis.study import Study
 from thermo_engine.analysis.summaries import Floats, columns, correlation, correlation_over_units, moments
 from thermo_engine.api.options import ATTENTION_TOP
@@ -23,6 +23,11 @@ def analyze_entropy(study: Study) -> Analysis:
     found = study.specimens(
         (1 if inquiry.tau is None else inquiry.tau, 0.8 if inquiry.temperature is None else inquiry.temperature)
     )
+    if any(specimen.is_scheduled and (specimen.tau_map or specimen.tau != 1) for specimen in found):
+        raise InputError(
+            "these traces' τ changed from token to token, and analyze entropy applies one τ throughout; "
+            "give --entropy to eval or generate, which stores the entropies as they were"
+        )
     traces: list[dict[str, Any]] = []
     by_head: Any = 0
     for specimen, (prompt, reply, tau, start) in study.each("Measuring", [(s, study.tokens(s)) for s in found]):
@@ -87,7 +92,6 @@ def analyze_entropy(study: Study) -> Analysis:
         summary=summary,
         tables={"groups": groups, "forking_tokens": forking},
         data={"correlation": [columns("tokens", estimate) | {"groups": across}], "heads": heads, "traces": traces},
-        figure=figures.entropy(groups, forking, means, correlations),
         page=pages.coloured(traces[:: -(-len(traces) // SHOWN_TRACES)]),
     )
 

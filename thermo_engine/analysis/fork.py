@@ -2,7 +2,7 @@
 
 from itertools import zip_longest
 
-from thermo_engine.analysis import figures, pages
+from thermo_engine.analysis import pages
 from thermo_engine.analysis.study import Study
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.analyses import Analysis
@@ -65,6 +65,5 @@ def analyze_fork(study: Study) -> Analysis:
         ],
         tables={"branches": rows},
         data={"shared": [{"text": shared, "token_ids": reply[:at]}], "branches": branches},
-        figure=figures.fork(branches),
         page=pages.side_by_side(shared, branches),
     )

@@ -23,6 +23,8 @@ _ONLY_FOR = {
 
 @dataclass(frozen=True, kw_only=True)
 class Inquiry(EngineConfig):
+    """The options of one analysis."""
+
     kind: Kind
     source: str | os.PathLike[str] | None = None
     prompt: str | None = None

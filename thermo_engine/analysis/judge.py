@@ -35,11 +35,15 @@ Replies = Iterator[tuple[str, str | None]]  # Each question with its reply, or N
 
 @dataclass(frozen=True)
 class Verdicts(Generic[T]):
+    """A judge's answer to each question, or None where it gave no readable one, and a note for the summary."""
+
     values: list[T | None]  # None where the call failed or the reply could not be read.
     note: str
 
 
 class Judge:
+    """A model that labels traces, at an endpoint or in this engine. Its replies are kept on disk."""
+
     def __init__(self, study: Study) -> None:
         """Whatever can be refused is refused here, before any trace is made."""
         self._study, self._cache = study, study.folder / "judge.jsonl"

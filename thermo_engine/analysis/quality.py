@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from thermo_engine.analysis import figures
 from thermo_engine.analysis.judge import Judge
 from thermo_engine.analysis.specimens import Specimen, varying
 from thermo_engine.analysis.study import Study
@@ -81,7 +80,6 @@ def analyze_quality(study: Study) -> Analysis:
         summary=summary,
         tables={"by_tau": rows},
         data={"safe_range": [{"low": safe[0], "high": safe[1]}] if safe else [], "traces": traces},
-        figure=figures.quality(rows, safe),
     )
 
 

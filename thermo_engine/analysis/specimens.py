@@ -10,7 +10,9 @@ from typing import Any
 from thermo_engine.api.arrays import as_array
 from thermo_engine.api.results import Result
 from thermo_engine.api.sweeps import MAX_TAU, MIN_TAU
+from thermo_engine.errors import doubt
 from thermo_engine.evaluation.folder import RunFolder
+from thermo_engine.evaluation.manifest import SCHEDULE, Manifest
 from thermo_engine.tables import (
     TRACE_ROLES,
     ColumnFlags,
@@ -31,6 +33,8 @@ _USUAL = {"tau": 1.0, "temperature": 0.8}
 
 @dataclass(frozen=True, kw_only=True)
 class Specimen:
+    """One trace, with as much of its prompt and settings as its source gives."""
+
     id: str  # Its prompt's.
     prompt: str | list[Any] | None
     text: str
@@ -41,18 +45,29 @@ class Specimen:
     token_ids: list[int] | None = None
     prompt_ids: list[int] | None = None
     tau_from: str | int | None = None  # If its source says.
+    is_scheduled: bool = False  # Whether its τ changed from token to token.
 
     def label(self) -> dict[str, Any]:
         return {"id": self.id, "tau": self.tau, "temperature": self.temperature, "sample": self.sample}
 
 
+def studied_methods(manifest: Manifest) -> list[str]:
+    """Traces are pooled by τ and temperature, so only the methods whose other settings are the first one's count."""
+    settings = {method: manifest.settings_of(method) for method in manifest.methods}
+    return [method for method, own in settings.items() if own == next(iter(settings.values()))]
+
+
 def from_run(run: RunFolder, limit: int, n: int, only: str | None) -> list[Specimen]:
     """The first `n` samples of each variant, for the first `limit` problems or for `only` one."""
     manifest, problems = run.manifest(), run.problems()
-    place = {id: index for index, id in enumerate(list(problems)[:limit] if only is None else [only])}
+    ids = list(problems)[manifest.offset :][:limit] if only is None else [only]
+    place, methods = {id: index for index, id in enumerate(ids)}, studied_methods(manifest)
+    if others := [method for method in manifest.methods if method not in methods]:
+        doubt(f"the traces of {', '.join(others)} are left out, since they have other settings than {methods[0]}")
+    settings = manifest.settings_of(methods[0])
     found: dict[tuple[Any, ...], Specimen] = {}
     for row in (trace.row for trace in run.traces()):
-        if row["id"] in place and row["sample"] < n and row["n_tokens"]:
+        if row["id"] in place and row["method"] in methods and row["sample"] < n and row["n_tokens"]:
             variant = manifest.methods[row["method"]][row["variant"]]
             # Methods share the traces of the variants that they have in common.
             key = place[row["id"]], variant["tau"], str(variant.get("tau_map")), variant["temperature"], row["sample"]
@@ -65,7 +80,8 @@ def from_run(run: RunFolder, limit: int, n: int, only: str | None) -> list[Speci
                 temperature=variant["temperature"],
                 sample=row["sample"],
                 token_ids=row["token_ids"],
-                tau_from=manifest.settings["tau_from"],
+                tau_from=settings["tau_from"],
+                is_scheduled=any(settings.get(name) is not None for name in SCHEDULE),
             )
     return [found[key] for key in sorted(found)]
 
@@ -109,7 +125,7 @@ def _from_groups(groups: Iterable[TraceGroup]) -> Iterator[Specimen]:
 
 
 def _from_result(group: TraceGroup, id: str, prompt: str | list[Any] | None) -> Iterator[Specimen]:
-    prompt_ids = group.row.token_ids("prompt_token_ids")
+    prompt_ids, settings = group.row.token_ids("prompt_token_ids"), settings_of(group.row)
     for row in (trace.row for trace in group.traces):
         if (token_ids := row.token_ids("token_ids")) is None:
             raise row.error("not a result of `generate --json`: it has no `token_ids`")
@@ -124,7 +140,8 @@ def _from_result(group: TraceGroup, id: str, prompt: str | list[Any] | None) -> 
                 tau=_tau(row),
                 tau_map=_tau_map(row),
                 temperature=row.number("temperature"),
-                tau_from=_tau_from(settings_of(group.row)),
+                tau_from=_tau_from(settings),
+                is_scheduled=any(settings.value(name) is not None for name in SCHEDULE),
             )
 
 

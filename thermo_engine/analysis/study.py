@@ -43,6 +43,8 @@ class Tokens(NamedTuple):
 
 
 class Study:
+    """Gives an analysis its traces, their tokens and an engine. Leaving its `with` block closes the engine."""
+
     def __init__(self, inquiry: Inquiry, watch: Watcher) -> None:
         self.inquiry, self.watch = inquiry, watch
         path = Path(inquiry.source).expanduser() if inquiry.source is not None else None
@@ -98,7 +100,12 @@ class Study:
             if folder_hash(Path(manifest.model)) != revision:
                 raise InputError(f"{manifest.model} no longer holds the model that made this run; name one with -m")
             revision = None
-        return open_checkpoint(manifest.model, revision=revision, random_weights=manifest.random_weights)
+        adapter = None if manifest.adapter == manifest.model else manifest.adapter
+        if adapter and folder_hash(Path(adapter)) != manifest.adapter_revision:
+            raise InputError(f"{adapter} no longer holds the adapter that made this run; give -m and --adapter")
+        return open_checkpoint(
+            manifest.model, revision=revision, random_weights=manifest.random_weights, adapter=adapter
+        )
 
     @property
     def engine(self) -> "EngineClient":
@@ -163,7 +170,10 @@ class Study:
             first, *reply = tokenizer.encode_raw(specimen.text)
             prompt = [first]
         elif prompt is None:
-            settings = self._manifest.settings if self._manifest else self.inquiry.shaping
+            manifest = self._manifest
+            settings = (
+                manifest.settings_of(specimens.studied_methods(manifest)[0]) if manifest else self.inquiry.shaping
+            )
             options = Options(tau=1, **{name: settings[name] for name in ("raw", "system", "think")})
             prompt = make_jobs(self.checkpoint, {specimen.id: specimen.prompt or ""}, options)[0].tokens
         size, most = len(prompt) + len(reply), self.checkpoint.config.max_positions

@@ -90,7 +90,7 @@ def analyze(
 
 def print_analysis(analysis: "Analysis", run: str = "") -> None:
     from thermo_engine.evaluation.analyses import TITLES
-    from thermo_engine.evaluation.report.cells import shown
+    from thermo_engine.evaluation.report.tables import shown
 
     stdout.print(Text(TITLES[analysis.kind], "bold") + safe(f" ({run})" if run else "", one_line=True))
     for rows in filter(None, analysis.tables.values()):

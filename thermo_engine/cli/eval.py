@@ -1,12 +1,12 @@
 """`thermo-engine eval`: its flags, and the dry run."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from thermo_engine.cli import flags
-from thermo_engine.cli.flags import PROMPT, SWEEP, flag
+from thermo_engine.cli.flags import PROMPT, SWEEP, VOTING, flag
 from thermo_engine.cli.interrupts import sigterm_interrupts
 from thermo_engine.cli.terminal import print_json, stdout, warn
 from thermo_engine.evaluation.experiment import Experiment
@@ -33,7 +33,8 @@ def evaluate(
     as_json: Annotated[bool, flag(None, "Print the report, or the dry run, as JSON.", "--json")] = False,
     data: Annotated[str | None, flag(PROBLEMS, "A local copy of the benchmark.", metavar="FILE")] = None,
     column: flags.ColumnFlag = None,
-    limit: Annotated[int | None, flag(PROBLEMS, "Take only the first so many problems.")] = None,
+    offset: Annotated[int, flag(PROBLEMS, "Skip the first so many problems.")] = 0,
+    limit: Annotated[int | None, flag(PROBLEMS, "Take only so many problems.")] = None,
     task: Annotated[
         GradedTask | None, flag(PROBLEMS, "How your own file is graded.", show_default="math, or choice")
     ] = None,
@@ -46,7 +47,8 @@ def evaluate(
         flag(
             SWEEP,
             "Any of rs (plain sampling), dts (a sweep of the sampling temperature), ats (a sweep of τ), "
-            "layerwise and headwise (random τ maps). Each gets as many traces.",
+            "layerwise and headwise (random τ maps), and FILE.toml, with a table of options for each method of "
+            "your own. Each gets as many traces.",
         ),
     ] = "rs,dts,ats",
     n: Annotated[int, flag(SWEEP, "Samples of each variant; rs gets as many as a whole sweep.", "-n")] = Experiment.n,
@@ -60,13 +62,19 @@ def evaluate(
         ),
     ] = None,
     tau_from: flags.TauFromFlag = "prompt",
+    tau_until: flags.TauUntilFlag = None,
+    tau_gain: flags.TauGainFlag = None,
+    tau_gate: flags.TauGateFlag = None,
     seed: flags.SeedFlag = None,
     paired: flags.PairedFlag = False,
     top_p: flags.TopPFlag = Experiment.top_p,
     top_k: flags.TopKFlag = Experiment.top_k,
     min_p: flags.MinPFlag = Experiment.min_p,
     repetition_penalty: flags.RepetitionPenaltyFlag = Experiment.repetition_penalty,
+    presence_penalty: flags.PresencePenaltyFlag = 0.0,
+    frequency_penalty: flags.FrequencyPenaltyFlag = 0.0,
     max_tokens: flags.MaxTokensFlag = None,
+    min_tokens: flags.MinTokensFlag = 0,
     stop: flags.StopFlag = None,
     speculate: flags.SpeculateFlag = "auto",
     instruction: Annotated[
@@ -76,6 +84,16 @@ def evaluate(
     system: flags.SystemFlag = None,
     think: flags.ThinkFlag = None,
     thinking_budget: flags.ThinkingBudgetFlag = None,
+    logprobs: Annotated[bool, flag(None, "Store each token's log-probability.", "--logprobs")] = False,
+    entropy: Annotated[bool, flag(None, "Store each token's decoding and attention entropy.", "--entropy")] = False,
+    decoding_entropy: Annotated[
+        bool, flag(None, "Store only the decoding entropy, which is nearly free.", "--decoding-entropy")
+    ] = False,
+    vote: Annotated[
+        Literal["difficulty", "majority", "confidence"],
+        flag(VOTING, "The report always has the first two; confidence adds itself, and implies --logprobs.", "--vote"),
+    ] = "difficulty",
+    early_stop_confidence: flags.EarlyStopConfidenceFlag = Experiment.early_stop_confidence,
 ) -> None:
     """Compare sampling methods on a benchmark or your own problems, in a run that can be resumed."""
     context.with_resource(sigterm_interrupts())
@@ -105,9 +123,9 @@ def _print_forecast(forecast: "Forecast", as_json: bool) -> None:
     if as_json:
         print_json(asdict(forecast))
         return
-    each = forecast.traces // forecast.problems // len(forecast.methods)
     stdout.print(
-        f"Traces:   {forecast.traces:,} ({forecast.problems:,} problems, {each:,} each of "
+        f"Traces:   {forecast.traces:,} ({forecast.problems:,} problems, each with "
+        f"{forecast.traces // forecast.problems:,} over "
         f"{', '.join(forecast.methods)}); {forecast.traces_to_make:,} still to make\n"
         f"Tokens:   at most {forecast.most_tokens:,}\n"
         f"Memory:   {_size(forecast.weights_bytes)} of weights, in {forecast.dtype}\n"

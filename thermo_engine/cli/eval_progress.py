@@ -15,6 +15,8 @@ _LOG_SECONDS, _BAR_SECONDS = 60.0, 0.25
 
 
 class EvalProgress(Watcher):
+    """Counts traces and tokens as they are made, and shows the rate and the time left."""
+
     def __init__(self) -> None:
         self._bar = Progress(
             BarColumn(20), TextColumn("{task.description}"), console=stderr, transient=True, redirect_stdout=False
@@ -26,10 +28,12 @@ class EvalProgress(Watcher):
         self._began = self._shown = time.monotonic()
 
     def started(self, plan: Plan, work: list[Work]) -> None:
-        manifest, wanted = plan.manifest, len(plan.jobs) * len(plan.slots)
+        manifest, wanted = plan.manifest, len(plan.ids) * len(plan.slots)
         self._total = sum(len(item.slots) for item in work)
         self._began = self._shown = time.monotonic()
         news = f"Making {self._total:,} of {wanted:,} traces" if work else f"All {wanted:,} traces are there already"
+        if continued := sum(len(item.job.replies_so_far) for item in work):
+            news = f"Continuing {continued:,} traces that were cut off, and making {self._total - continued:,} more"
         stderr.print(safe(f"{news} ({manifest.backend}, {manifest.dtype}, seed {manifest.settings['seed']})", "dim"))
         if work and stderr.is_terminal:
             self._bar.start()

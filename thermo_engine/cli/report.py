@@ -23,7 +23,8 @@ def report(
         Path | None, flag(None, "Also write one page with the tables, charts and traces.", metavar="FILE")
     ] = None,
     export: Annotated[
-        Path | None, flag(None, "Also write each table here, as CSV and as Markdown.", metavar="FOLDER")
+        Path | None,
+        flag(None, "Also write the tables here (CSV, Markdown, LaTeX), and the figures (PDF, SVG).", metavar="FOLDER"),
     ] = None,
     overwrite: Annotated[bool, flag(None, "Let --html and --export replace files.", "--overwrite")] = False,
     problem: Annotated[str | None, flag(None, "Print this problem's traces instead.", metavar="ID")] = None,
@@ -58,16 +59,16 @@ def print_report(made: "Report", as_json: bool) -> None:
         _paragraph(safe(run["run"], "bold", one_line=True) + Text(": ") + safe(describe(run), one_line=True))
     for name, rows in made.tables.items():
         if rows and (table := TABLES[name]).brief:
-            columns = table.shown_columns(rows, len(made.runs) > 1)
             stdout.print()
             _paragraph(Text.assemble((f"{table.title}. ", "bold"), (table.note, "dim")))
-            numeric = [column.header for column in columns if column.kind != "text"]
-            print_table(stdout, [c.header for c in columns], ([c.show(row) for c in columns] for row in rows), numeric)
+            print_table(stdout, *table.shown(rows, len(made.runs) > 1))
     stdout.print()
     for run in made.runs:
         for text, style in ((run["finding"], "bold"), *((note, "yellow") for note in run["notes"])):
             if text:
                 _paragraph(safe(f"{run['run']}: {text}" if len(made.runs) > 1 else text, style, one_line=True))
+    if finding := made.to_dict()["finding"]:
+        _paragraph(safe(finding, "bold", one_line=True))
     for name, analyses in made.analyses.items():
         for analysis in analyses:
             stdout.print()
@@ -81,7 +82,7 @@ def _paragraph(text: Text) -> None:
 def _print_problem(folder: str, id: str, as_json: bool) -> None:
     from thermo_engine.evaluation.folder import RunFolder
     from thermo_engine.evaluation.grades import grade_run
-    from thermo_engine.evaluation.report.reading import in_order, question, text_of, trace_record
+    from thermo_engine.evaluation.report.reading import in_order, method_label, question, text_of, trace_record
 
     run = grade_run(RunFolder(folder))
     if id not in (found := run.by_problem()):
@@ -96,7 +97,9 @@ def _print_problem(folder: str, id: str, as_json: bool) -> None:
         if as_json:
             print_json(trace)
             continue
-        title = "{method}, τ {tau:g}, temperature {temperature:g}, sample {sample}, {n_tokens} tokens".format(**trace)
+        title = method_label(
+            run, mark
+        ) + ", τ {tau:g}, temperature {temperature:g}, sample {sample}, {n_tokens} tokens".format(**trace)
         title += (", cut off" if mark.finish_reason == "length" else "") + (": right" if mark.correct else ": wrong")
         stdout.print()
         stdout.print(safe(title + (f" ({mark.answer})" if mark.answer else ""), "green" if mark.correct else "red"))

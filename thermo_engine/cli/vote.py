@@ -1,5 +1,6 @@
 """The `vote` command: one answer per problem from recorded traces."""
 
+from collections.abc import Container
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -16,16 +17,18 @@ from thermo_engine.cli.flags import (
     LowFlag,
     ThetaFlag,
 )
-from thermo_engine.cli.terminal import print_json, print_table, print_vote, stdout
-from thermo_engine.errors import InputError
+from thermo_engine.cli.terminal import print_json, print_table, print_vote, safe, stderr, stdout
+from thermo_engine.errors import InputError, doubt
 from thermo_engine.evaluation.folder import RunFolder
-from thermo_engine.evaluation.grades import grade_run
+from thermo_engine.evaluation.grades import GradedRun, Mark, grade_run
 from thermo_engine.tables import RecordedProblem, RecordedTrace, read_problems, refuse_column_flags
-from thermo_engine.voting import EarlyStop, Election, Equivalence, Task, Vote, VoteRule
+from thermo_engine.voting import EarlyStop, Election, Equivalence, Task, Vote, VoteRule, confidence_weight
 
 
 @dataclass(frozen=True)
 class _Outcome:
+    """One problem's vote, and how many of its traces and tokens that took."""
+
     problem: RecordedProblem
     vote: Vote
     traces_used: int
@@ -50,9 +53,13 @@ def vote(
         ),
     ] = None,
     method: Annotated[
-        Literal["difficulty", "majority"],
-        typer.Option("--vote", help="How the traces choose one answer.", rich_help_panel=VOTING),
-    ] = VoteRule.method,
+        Literal["difficulty", "majority", "confidence"],
+        typer.Option(
+            "--vote",
+            help="How the traces choose one answer. confidence weighs each by exp(mean log-probability).",
+            rich_help_panel=VOTING,
+        ),
+    ] = "difficulty",
     theta: ThetaFlag = VoteRule.theta,
     beta: BetaFlag = VoteRule.beta,
     low: LowFlag = None,
@@ -64,16 +71,24 @@ def vote(
     rule = VoteRule(method, theta, beta, low, early_stop_confidence)
     if (folder := RunFolder(file)).exists():
         refuse_column_flags(column, folder.path)
-        problems = _from_run(folder, task)
+        run = _graded(folder, task)
+        problems = _from_run(run, _with_logprobs(run) if rule.takes_weights else run.manifest.methods)
     else:
-        problems = read_problems(file, task, needs_tau=method == "difficulty", column=column)
+        run = None
+        problems = read_problems(file, task, method=method, column=column)
     with ExitStack() as stack:
         equivalences = {task: stack.enter_context(Equivalence(task)) for task in {p.task for p in problems}}
         outcomes = [_replay(problem, rule, equivalences[problem.task], early_stop) for problem in problems]
     if as_json:
         for outcome in outcomes:
             print_json(_record(outcome))
-        return
+    else:
+        _print(outcomes, early_stop)
+    for line in _accuracies(run, outcomes) if run else ():
+        (stderr if as_json else stdout).print(safe(line))
+
+
+def _print(outcomes: list[_Outcome], early_stop: EarlyStop) -> None:
     if len(outcomes) == 1:
         print_vote(stdout, outcomes[0].vote)
     else:
@@ -82,22 +97,55 @@ def vote(
         stdout.print(_saving(outcomes))
 
 
-def _from_run(folder: RunFolder, task: Task | None) -> list[RecordedProblem]:
-    """Through its grades and in a fixed order, so that the votes are the report's, whichever trace ended first."""
+def _graded(folder: RunFolder, task: Task | None) -> GradedRun:
     manifest = folder.manifest()
     if manifest.task == "code":
         raise InputError(f"{folder.path} holds programs, which have no answers to vote on; see report for Pass@K")
     if task not in (None, manifest.task):
         raise InputError(f"{folder.path} is graded as {manifest.task}; leave out --task")
-    problems = []
-    for id_, marks in grade_run(folder).by_problem().items():
+    return grade_run(folder)
+
+
+def _with_logprobs(run: GradedRun) -> set[str]:
+    """The methods that can vote by confidence."""
+    methods = {mark.method for mark in run.marks if mark.mean_logprob is not None}
+    if run.marks and not methods:
+        raise InputError(f"{run.folder.path} has no log-probabilities to vote by; make a run with eval --logprobs")
+    if others := sorted({mark.method for mark in run.marks} - methods):
+        doubt(f"the traces of {', '.join(others)} are left out, since they have no log-probabilities")
+    return methods
+
+
+def _from_run(run: GradedRun, methods: Container[str]) -> list[RecordedProblem]:
+    """Through its grades and in a fixed order, so that the votes are the report's, whichever trace ended first."""
+    manifest, problems = run.manifest, []
+    assert manifest.task != "code"
+    for id_, marks in run.by_problem().items():
         for method, variants in manifest.methods.items():
             own = [mark for slot, mark in sorted(marks.items()) if slot.method == method]
-            if traces := [RecordedTrace(variants[m.variant]["tau"], m.sample, m.answer, True, m.n_tokens) for m in own]:
+            if own and method in methods:
+                traces = [_recorded(mark, variants[mark.variant]["tau"]) for mark in own]
                 problems.append(RecordedProblem(id_, method, manifest.task, traces))
     if not problems:
-        raise InputError(f"{folder.path} has no traces yet")
+        raise InputError(f"{run.folder.path} has no traces yet")
     return problems
+
+
+def _recorded(mark: Mark, tau: float) -> RecordedTrace:
+    weight = confidence_weight([] if mark.mean_logprob is None else [mark.mean_logprob])
+    return RecordedTrace(tau, mark.sample, mark.answer, True, mark.n_tokens, weight)
+
+
+def _accuracies(run: GradedRun, outcomes: list[_Outcome]) -> list[str]:
+    """A line for each method. A vote's answer is that of one of its traces, so it has been graded already."""
+    right = {(mark.id, mark.answer.strip()) for mark in run.marks if mark.correct and mark.answer is not None}
+    verdicts: dict[str | None, list[bool]] = {}
+    for outcome in outcomes:
+        verdicts.setdefault(outcome.problem.method, []).append((outcome.problem.id, outcome.vote.answer) in right)
+    return [
+        f"Accuracy of {method}: {sum(own):,} of {len(own):,} correct ({sum(own) / len(own):.1%})."
+        for method, own in verdicts.items()
+    ]
 
 
 def _replay(problem: RecordedProblem, rule: VoteRule, equivalence: Equivalence, early_stop: EarlyStop) -> _Outcome:
@@ -107,7 +155,8 @@ def _replay(problem: RecordedProblem, rule: VoteRule, equivalence: Equivalence, 
     except InputError as error:
         raise InputError(f"id {problem.id!r}: {error}") from None
     finished = {index: trace.answer for index, trace in enumerate(traces) if trace.finished}
-    used = election.replay(finished)
+    weights = {index: trace.weight for index, trace in enumerate(traces)} if rule.takes_weights else None
+    used = election.replay(finished, weights)
 
     def tokens(indices: list[int]) -> int | None:
         counts = [traces[index].n_tokens for index in indices]

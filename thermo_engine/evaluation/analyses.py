@@ -31,7 +31,7 @@ class Analysis:
     summary: list[str]
     tables: dict[str, Rows]
     data: dict[str, Rows] = field(repr=False)
-    figure: bytes = field(repr=False)  # A PNG.
+    figure: bytes = field(default=b"", repr=False)  # A PNG.
     page: str | None = field(default=None, repr=False)  # HTML.
     files: tuple[Path, ...] = ()
 

@@ -2,12 +2,15 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
-from thermo_engine.errors import InputError
+from thermo_engine.api.checks import brief
+from thermo_engine.api.options import warn_of_option_columns
+from thermo_engine.errors import InputError, doubt
 from thermo_engine.evaluation.problems import CodeTest, GradedTask, Problem, ProblemSet, required
 from thermo_engine.tables import ColumnFlags, Columns, Row, implied_task, prompts_in, read_rows
 from thermo_engine.tables.choices import lettered
@@ -15,9 +18,13 @@ from thermo_engine.tables.columns import Roles
 from thermo_engine.tables.gold import GOLD_COLUMNS, Gold, resolve_golds
 from thermo_engine.tables.prompts import PROMPT_ROLES, with_paragraph
 
+Problems = str | os.PathLike[str] | Iterable[Mapping[str, Any]]  # A benchmark's name, a file, or rows.
+
 
 @dataclass(frozen=True)
 class Benchmark:
+    """A pinned file of a data set on the Hub, and how to read it."""
+
     repo: str
     file: str
     revision: str
@@ -68,7 +75,7 @@ _ROLES: dict[GradedTask, Roles] = {
 
 
 def load_problems(
-    name: str | os.PathLike[str],
+    given: Problems,
     *,
     seed: int,
     data: str | os.PathLike[str] | None = None,
@@ -78,25 +85,27 @@ def load_problems(
     column: ColumnFlags = None,
 ) -> ProblemSet:
     """`instruction` follows each problem. By default a benchmark has its own, and a file is sent as it is written."""
-    if benchmark := BENCHMARKS.get(name.lower()) if isinstance(name, str) else None:
-        name = str(name).lower()
+    if benchmark := BENCHMARKS.get(given.lower()) if isinstance(given, str) else None:
+        name = str(given).lower()
         if task not in (None, benchmark.task):
             raise InputError(f"{name} is graded as {benchmark.task}; leave out --task")
         task, file = benchmark.task, _fetch(benchmark) if data is None else Path(data).expanduser()
         source = f"{benchmark.repo}@{benchmark.revision}" if data is None else file.name
         columns = _columns(task, benchmark.id_column, column)
-        problems = list(_from_rows(file, columns, task, seed))
+        problems = list(_from_rows(read_rows(file, columns), task, seed))
         if instruction is None and not (raw and task == "code"):
             instruction = INSTRUCTIONS[task]
     else:
-        file = _own_file(name, data)
-        name, source = file.stem, file.name
-        if task == "code":
-            columns = _columns(task, "task_id", column)
-            problems = list(_from_rows(file, columns, task, seed))
+        columns = _columns(task, "task_id", column) if task == "code" else Columns(PROMPT_ROLES, column)
+        if isinstance(given, str | os.PathLike):
+            file = _own_file(given)
+            name, source = file.stem, file.name
+            rows = read_rows(file, columns, lines_are=None if task == "code" else "prompt")
         else:
-            columns = Columns(PROMPT_ROLES, column)
-            task, problems = _from_prompts(file, columns, task)
+            name, source, rows = "problems", "a list", _given_rows(given, columns)
+        if data is not None:
+            raise InputError("--data is for a local copy of a named benchmark; with your own problems, leave it out")
+        task, problems = (task, list(_from_rows(rows, task, seed))) if task == "code" else _from_prompts(rows, task)
     columns.log(source)
     return ProblemSet(name, task, source, [_instructed(problem, instruction) for problem in problems])
 
@@ -107,7 +116,7 @@ def _fetch(benchmark: Benchmark) -> Path:
     return fetch(benchmark.repo, benchmark.file, benchmark.revision)
 
 
-def _own_file(name: str | os.PathLike[str], data: object) -> Path:
+def _own_file(name: str | os.PathLike[str]) -> Path:
     file = Path(name).expanduser()
     if os.fspath(name) != "-" and (not os.path.exists(file) or file.is_dir()):
         close = get_close_matches(str(name).lower(), BENCHMARKS, 1)
@@ -115,25 +124,41 @@ def _own_file(name: str | os.PathLike[str], data: object) -> Path:
             f"{os.fspath(name)!r} is neither a file nor a benchmark ({', '.join(BENCHMARKS)})"
             + (f"; did you mean {close[0]}?" if close else "")
         )
-    if data is not None:
-        raise InputError("--data is for a local copy of a named benchmark; with a file of your own, leave it out")
     return file
+
+
+def _given_rows(given: Any, columns: Columns) -> Iterator[Row]:
+    """From a list of mappings, or anything that yields them, or a pandas table."""
+    records = given.to_dict("records") if hasattr(given, "itertuples") else given
+    expected = "a list of rows such as {'problem': 'What is 1 + 1?', 'answer': 2}"
+    if not isinstance(records, Iterable) or isinstance(records, Mapping | bytes) or not (records := list(records)):
+        raise InputError(f"the problems must be a benchmark's name, a file or {expected}, not {brief(given)}")
+    for index, record in enumerate(records):
+        if not isinstance(record, Mapping):
+            raise InputError(f"problems[{index}] is {brief(record)}; give {expected}")
+        cells = ((str(name), cell.tolist() if hasattr(cell, "tolist") else cell) for name, cell in record.items())
+        row = Row(f"problems[{index}]", cells)
+        row.columns = columns
+        yield row
 
 
 def _columns(task: GradedTask, id_column: str | None, flags: ColumnFlags) -> Columns:
     return Columns({**_ROLES[task], "id": (id_column, "id") if id_column else ()}, flags)
 
 
-def _from_prompts(file: Path, columns: Columns, task: GradedTask | None) -> tuple[GradedTask, list[Problem]]:
-    prompts = prompts_in(read_rows(file, columns, lines_are="prompt"))
+def _from_prompts(rows: Iterable[Row], task: GradedTask | None) -> tuple[GradedTask, list[Problem]]:
+    prompts = prompts_in(rows)
+    warn_of_option_columns((each.row for each in prompts), "set it for the whole run or for a method")
+    if row := next((each.row for each in prompts if each.row.value("overrides")), None):
+        doubt(f"{row.where}: `overrides` is ignored, since a method has the same options for every problem")
     task = task or implied_task(prompts)
     golds = resolve_golds([Gold.of(each.row, each.options) for each in prompts], keep_texts=task != "choice")
     return task, [Problem(p.id, p.prompt, gold, _level(p.row)) for p, gold in zip(prompts, golds, strict=True)]
 
 
-def _from_rows(file: Path, columns: Columns, task: GradedTask, seed: int) -> Iterator[Problem]:
+def _from_rows(rows: Iterable[Row], task: GradedTask, seed: int) -> Iterator[Problem]:
     taken: set[str] = set()
-    for row in read_rows(file, columns):
+    for row in rows:
         id_ = (row.text("id") or str(len(taken))).strip()
         if id_ in taken:
             raise row.error(f"the id {id_!r} is already taken; give each row its own")

@@ -9,6 +9,8 @@ from thermo_engine.evaluation.planning import Plan
 
 @dataclass(frozen=True)
 class Forecast:
+    """What `eval --dry-run` prints."""
+
     problems: int
     methods: list[str]
     traces: int
@@ -25,14 +27,15 @@ def forecast(plan: Plan) -> Forecast:
     dtype = plan.manifest.dtype or "bfloat16"  # What `auto` means is in the weights, which may not be here yet.
     size = 4 if dtype == "float32" else 2
     shapes = [shape for name, shape in tensor_shapes(config).items() if not (config.tied and name == HEAD)]
-    per_trace = max(len(job.tokens) + job.max_tokens for job in plan.jobs)
+    per_trace = max(len(job.tokens) + job.max_tokens for jobs in plan.jobs.values() for job in jobs.values())
     per_trace *= 2 * config.layers * config.kv_heads * config.head_dim * size
     return Forecast(
-        problems=len(plan.jobs),
+        problems=len(plan.ids),
         methods=list(dict.fromkeys(slot.method for slot in plan.slots)),
-        traces=len(plan.jobs) * len(plan.slots),
+        traces=len(plan.ids) * len(plan.slots),
         traces_to_make=sum(len(item.slots) for item in work),
-        most_tokens=sum(len(item.slots) * item.job.max_tokens for item in work),
+        most_tokens=sum(len(item.slots) * item.job.max_tokens for item in work)
+        - sum(len(tokens) for item in work for tokens in item.job.replies_so_far.values()),
         dtype=dtype,
         weights_bytes=size * sum(map(math.prod, shapes)),
         kv_bytes_per_trace=per_trace,

@@ -1,12 +1,14 @@
 """Marks a run's traces, and keeps the marks in grades.jsonl, so that a report reads no text and parses no answer."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.code_blocks import extract_code
@@ -18,6 +20,7 @@ from thermo_engine.evaluation.sandbox import Sandbox
 from thermo_engine.voting import Equivalence, verdict
 
 _CODE_BATCH = 256
+_UNSTATED = {"isolation": None, "ungraded": False, "mean_logprob": None}  # A row leaves these out.
 
 
 class Mark(NamedTuple):
@@ -35,6 +38,7 @@ class Mark(NamedTuple):
     offset: int  # Of its line in traces.jsonl.
     isolation: str | None = None  # What its code ran under.
     ungraded: bool = False  # Its grader was killed or gave up, so it counts as wrong but may be right.
+    mean_logprob: float | None = None  # If the run stores log-probabilities.
 
     @property
     def slot(self) -> Slot:
@@ -43,6 +47,8 @@ class Mark(NamedTuple):
 
 @dataclass
 class GradedRun:
+    """A run with the marks of its traces, in the order of traces.jsonl."""
+
     folder: RunFolder
     manifest: Manifest
     problems: dict[str, Problem]
@@ -85,7 +91,7 @@ def grade_run(
 
 
 def _line(mark: Mark) -> bytes:
-    row = {name: value for name, value in mark._asdict().items() if value or name not in ("isolation", "ungraded")}
+    row = {name: value for name, value in mark._asdict().items() if value is not _UNSTATED.get(name, ...)}
     return json.dumps(row, separators=(",", ":")).encode() + b"\n"
 
 
@@ -151,6 +157,11 @@ def _mark_code(run: GradedRun, traces: Iterator[StoredTrace], sandbox: Sandbox) 
 def _new_mark(trace: StoredTrace, answer: str | None, correct: bool | None, pool: int | None) -> Mark:
     row = trace.row
     ending, n_tokens = row["finish_reason"], row["n_tokens"]
-    return Mark(
-        row["id"], *trace.slot, answer, bool(correct), pool, ending, n_tokens, trace.start, None, correct is None
-    )
+    mark = Mark(row["id"], *trace.slot, answer, bool(correct), pool, ending, n_tokens, trace.start)
+    return mark._replace(ungraded=correct is None, mean_logprob=_mean(row.get("logprobs")))
+
+
+def _mean(logprobs: Any) -> float | None:
+    with suppress(TypeError, ValueError, OverflowError):
+        return mean if math.isfinite(mean := fmean(logprobs)) else None
+    return None

@@ -1,14 +1,42 @@
 """What a run folder says about itself, and whether another command may add to it."""
 
 import json
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
+from thermo_engine.api.options import Options
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.problems import GradedTask
+from thermo_engine.voting import VoteRule
 
 FORMAT_VERSION = 1
+
+# Runs of version 0.1 lack these.
+_OPTIONAL = ("adapter", "adapter_revision", "updated_weights", "offset", "own_methods", "early_stop_confidence")
+
+Settings = dict[str, Any]  # The options that shape a run's traces, besides their variants.
+
+_ALWAYS_STORED = """seed tau_from paired top_p top_k min_p repetition_penalty max_tokens stop raw system think
+    thinking_budget""".split()  # noqa: SIM905
+# A manifest that lacks one of these has this value for it.
+UNSTATED: Settings = {
+    "tau_until": None,
+    "tau_gain": None,
+    "tau_gate": None,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "logit_bias": None,
+    "min_tokens": 0,
+    "stop_token_ids": [],
+    "ignore_eos": False,
+    "logprobs": False,
+    "entropy": False,
+    "decoding_entropy": False,
+}
+SCHEDULE = ("tau_until", "tau_gain", "tau_gate")  # With any of these, τ changes from token to token.
+SETTINGS = (*_ALWAYS_STORED, *UNSTATED)
 
 
 class Slot(NamedTuple):
@@ -19,21 +47,38 @@ class Slot(NamedTuple):
     sample: int
 
 
+@dataclass(frozen=True)
+class OwnMethod:
+    """What a method that the user defined has besides its variants."""
+
+    settings: Settings  # Those that replace the run's.
+    width: int  # Its traces of one problem, for each unit of n.
+    n: int | None  # If it states one, in place of the run's.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    """The content of manifest.json."""
+
     model: str
     revision: str | None  # The Hub's commit, or a hash of a folder's files.
     random_weights: bool
+    adapter: str | None = None
+    adapter_revision: str | None = None  # A hash of its folder's files.
+    updated_weights: str | None = None  # A checksum of what `Engine.update_weights` has changed.
     backend: str | None  # These two are known once an engine is open.
     dtype: str | None
     benchmark: str
     task: GradedTask
     data_source: str
     data_sha256: str
-    settings: dict[str, Any]
+    settings: Settings
+    offset: int = 0
     n: int  # These two are the largest asked for so far.
     limit: int
     methods: dict[str, list[dict[str, Any]]]  # Each one's variants.
+    own_methods: dict[str, OwnMethod] = field(default_factory=dict)
+    early_stop_confidence: float = VoteRule.stop_confidence  # For the report. It shapes no trace.
     created_by: str
 
     @classmethod
@@ -42,7 +87,10 @@ class Manifest:
             stored = json.loads(path.read_bytes())
             if (version := stored["format_version"]) != FORMAT_VERSION:
                 raise InputError(f"{path} has format version {version!r}, not {FORMAT_VERSION}; upgrade thermo-engine")
-            manifest = cls(**{field.name: stored[field.name] for field in fields(cls)})
+            names = [each.name for each in fields(cls) if each.name in stored or each.name not in _OPTIONAL]
+            own = {name: OwnMethod(**method) for name, method in stored.get("own_methods", {}).items()}
+            stored["own_methods"] = own
+            manifest = cls(**{name: stored[name] for name in names})
             manifest._check()
         except InputError:
             raise
@@ -56,31 +104,54 @@ class Manifest:
     def to_bytes(self) -> bytes:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1).encode() + b"\n"
 
-    @property
-    def width(self) -> int:
+    def settings_of(self, method: str) -> Settings:
+        own = self.own_methods.get(method)
+        return UNSTATED | self.settings | (own.settings if own else {})
+
+    def width(self, method: str) -> int:
         """A method's traces of one problem, for each unit of n."""
-        return len(self.settings["ats_taus"])
+        own = self.own_methods.get(method)
+        return own.width if own else len(self.settings["ats_taus"])
+
+    def own_n(self, method: str) -> int | None:
+        return self.own_methods[method].n if method in self.own_methods else None
+
+    @property
+    def widest(self) -> int:
+        """Of the methods that take the run's n."""
+        return max((self.width(method) for method in self.methods if not self.own_n(method)), default=1)
+
+    def budget(self, method: str, n: int) -> int:
+        """A method's traces of one problem."""
+        return (self.own_n(method) or n) * self.width(method)
 
     def slots(self, method: str, n: int) -> list[Slot]:
+        """The budget is dealt to the variants in turn, so the first ones get any remainder."""
         variants = len(self.methods[method])
-        samples = n * self.width // variants
-        return [Slot(method, variant, sample) for variant in range(variants) for sample in range(samples)]
+        return sorted(Slot(method, turn % variants, turn // variants) for turn in range(self.budget(method, n)))
 
     def extended(self, wanted: "Manifest", folder: Path) -> "Manifest":
-        """This run with what `wanted` adds. Refuses anything that would change a trace."""
-        theirs = wanted._identity()
-        differences = [
-            f"{name} is {_shown(value)} there and {_shown(theirs.get(name))} here"
-            for name, value in self._identity().items()
-            if theirs.get(name) != value and not (name in ("backend", "dtype") and theirs[name] is None)
+        """This run with what `wanted` adds. Refuses anything that would change a trace, other than by continuing it."""
+        differences = _differences(self._identity(), wanted._identity()) or [
+            f"in method {name!r}, {text}"
+            for name in wanted.own_methods
+            if name in self.methods
+            for text in _differences(self._method_identity(name), wanted._method_identity(name))
         ]
         if differences:
             raise InputError(
                 f"{folder} holds a run with other settings: {'; '.join(differences)}. "
                 "Repeat its settings to resume it, or give another --out"
             )
-        added = {name: variants for name, variants in wanted.methods.items() if name not in self.methods}
-        return replace(self, n=max(self.n, wanted.n), limit=max(self.limit, wanted.limit), methods=self.methods | added)
+        return replace(
+            self,
+            settings=self.settings | {"max_tokens": wanted.settings["max_tokens"]},
+            n=max(self.n, wanted.n),
+            limit=max(self.limit, wanted.limit),
+            methods=self.methods | {name: each for name, each in wanted.methods.items() if name not in self.methods},
+            own_methods=self.own_methods | wanted.own_methods,
+            early_stop_confidence=wanted.early_stop_confidence,
+        )
 
     def _check(self) -> None:
         if self.task not in get_args(GradedTask):
@@ -89,8 +160,17 @@ class Manifest:
             raise KeyError(min(missing))
         for method, variants in self.methods.items():
             usable = all(variant["tau"] > 0 and variant["temperature"] >= 0 for variant in variants)
-            if not usable or len(variants) not in (1, self.width):
+            width = self.width(method)
+            counts = range(1, width + 1) if method in self.own_methods else (1, width)
+            if not usable or len(variants) not in counts or (self.own_n(method) or 1) < 1:
                 raise ValueError(f"the variants of {method} are not those of a sweep")
+            self.settings_of(method)  # Raises TypeError unless its own settings are a mapping.
+        if not isinstance(self.offset, int) or self.offset < 0:
+            raise ValueError(f"its offset is {self.offset!r}")
+        VoteRule(stop_confidence=self.early_stop_confidence)
+
+    def _method_identity(self, method: str) -> dict[str, Any]:
+        return {"variants": self.methods[method]} | self.settings_of(method)
 
     def _identity(self) -> dict[str, Any]:
         # A folder's hash stands for it, so that it may be moved or named by another path.
@@ -99,14 +179,47 @@ class Manifest:
             "the model": f"a folder with {self.revision}" if in_folder else self.model,
             "its revision": None if in_folder else self.revision,
             "random_weights": self.random_weights,
+            "the adapter": f"a folder with {self.adapter_revision}" if self.adapter_revision else self.adapter,
+            "the checksum of updated weights": self.updated_weights,
             "backend": self.backend,
             "dtype": self.dtype,
             "task": self.task,
             "the hash of the problems, with their instruction,": self.data_sha256[:16],
-            **self.settings,
+            "offset": self.offset,
+            **UNSTATED | self.settings,
         }
+
+
+def _differences(there: Settings, here: Settings) -> list[str]:
+    def is_allowed(name: str) -> bool:
+        if name == "max_tokens":
+            return bool(here[name] > there[name])
+        return name in ("backend", "dtype") and here[name] is None
+
+    return [
+        f"{name} is {_shown(value)} there and {_shown(here.get(name))} here"
+        for name, value in there.items()
+        if here.get(name) != value and not is_allowed(name)
+    ]
 
 
 def _shown(value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(value)
     return text if len(text) <= 72 else text[:71] + "…"
+
+
+def settings_of(options: Options) -> Settings:
+    """Every one of `SETTINGS`, as it would be read back from JSON."""
+    values = {name: getattr(options, name) for name in SETTINGS}
+    settings: Settings = json.loads(json.dumps(values))
+    return settings
+
+
+def without_unstated(settings: Settings) -> Settings:
+    return {name: value for name, value in settings.items() if name not in UNSTATED or value != UNSTATED[name]}
+
+
+def options_of(settings: Mapping[str, Any], **more: Any) -> Options:
+    """Votes are left to the report, which counts them from the stored traces."""
+    given: Settings = {"tau": 1.0, "vote": "none"} | {name: settings[name] for name in SETTINGS if name in settings}
+    return Options(**given | more)

@@ -1,14 +1,19 @@
 """Works out which traces an experiment still lacks. It needs no weights, so bad input is refused early."""
 
+import json
+from array import array
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, cached_property, partial
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any, get_args
 
 from thermo_engine.api.checks import one_of, whole_number
+from thermo_engine.api.config import Speculate
 from thermo_engine.api.job import Job, Variant, make_jobs, tau_maps, wanted_tokens
 from thermo_engine.api.options import Options
 from thermo_engine.api.sweeps import parse_taus
@@ -17,47 +22,107 @@ from thermo_engine.checkpoint.identity import folder_hash
 from thermo_engine.errors import InputError, doubt
 from thermo_engine.evaluation.benchmarks import load_problems
 from thermo_engine.evaluation.experiment import Experiment
-from thermo_engine.evaluation.folder import RunFolder
-from thermo_engine.evaluation.manifest import Manifest, Slot
-from thermo_engine.evaluation.methods import Grid, parse_methods
-from thermo_engine.evaluation.problems import GradedTask, ProblemSet
+from thermo_engine.evaluation.folder import CUT_OFF, RunFolder, StoredTrace
+from thermo_engine.evaluation.manifest import (
+    SETTINGS,
+    Manifest,
+    OwnMethod,
+    Settings,
+    Slot,
+    options_of,
+    settings_of,
+    without_unstated,
+)
+from thermo_engine.evaluation.methods import METHODS, Grid, parse_methods, variants_of
+from thermo_engine.evaluation.problems import GradedTask, Problem, ProblemSet
 from thermo_engine.evaluation.writer import check_usable
 
 MOST_RUN_TRACES = 20_000_000  # The paper's largest run has 435,270.
 
-# The options that shape a trace, besides its variant.
-_SETTINGS = """seed tau_from paired top_p top_k min_p repetition_penalty max_tokens stop raw system think
-    thinking_budget""".split()  # noqa: SIM905
 _END_OF_FUNCTION = ("\ndef ", "\nclass ", "\nif ", "\nprint(", "\nassert ", "\n#")
 
 
 @dataclass(frozen=True)
 class Work:
-    """One problem's missing traces, of every method: they share its prompt. `slots` is in the job's own order."""
+    """One problem's missing traces, of the methods that share their settings. `slots` is in the job's own order."""
 
+    problem: str
     job: Job
     slots: list[Slot]
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What a command asks for, and the run that it adds to."""
+
     folder: RunFolder | None
     checkpoint: Checkpoint
     problems: ProblemSet
     manifest: Manifest  # With what earlier commands put in the folder.
-    jobs: list[Job]  # One for each problem asked for, with no variants yet.
+    ids: list[str]  # Of the problems asked for.
     slots: list[Slot]  # What each of them should end up with.
+    speculate: Speculate
+
+    @cached_property
+    def jobs(self) -> dict[str, dict[str, Job]]:
+        """By method and problem, for the whole run, with no variants yet. Methods with equal settings share them."""
+        manifest = self.manifest
+        prompts = {p.id: p.prompt for p in self.problems.problems[manifest.offset :][: manifest.limit]}
+        task = "math" if manifest.task == "code" else manifest.task
+
+        @cache
+        def jobs(settings: str) -> dict[str, Job]:
+            options = options_of(json.loads(settings), task=task, speculate=self.speculate)
+            return dict(zip(prompts, make_jobs(self.checkpoint, prompts, options), strict=True))
+
+        return {method: jobs(json.dumps(manifest.settings_of(method), sort_keys=True)) for method in manifest.methods}
+
+    def is_cut_short(self, trace: StoredTrace) -> bool:
+        """Whether it met a length limit that has since been raised."""
+        row = trace.row
+        job = self.jobs.get(row["method"], {}).get(row["id"])
+        return job is not None and row["finish_reason"] == "length" and row["n_tokens"] < job.max_tokens
 
     def missing(self) -> list[Work]:
+        """What was asked for and is not there, and every trace that is cut short, since the limit is the run's."""
+        done, begun = self._stored()
+        bare, asked = cache(self._variant), set(self.ids)
+        variant = cache(lambda slot: replace(bare(*slot[:2]), samples=range(slot.sample, slot.sample + 1)))
+        work: list[Work] = []
+        for id in dict.fromkeys([*self.ids, *begun]):
+            by_job: dict[Job, list[Slot]] = defaultdict(list)
+            for slot in dict.fromkeys(chain(self.slots if id in asked else (), begun[id])):
+                if slot not in done[id]:
+                    by_job[self.jobs[slot.method][id]].append(slot)
+            for job, slots in by_job.items():
+                so_far = {index: begun[id][slot] for index, slot in enumerate(slots) if slot in begun[id]}
+                job = replace(job, id=str(len(work)), variants=[*map(variant, slots)], replies_so_far=so_far)
+                work.append(Work(id, job, slots))
+        return work
+
+    def _stored(self) -> tuple[dict[str, set[Slot]], dict[str, dict[Slot, Sequence[int]]]]:
+        """By problem: the traces that are whole, and the tokens of those that are to be continued."""
         done: dict[str, set[Slot]] = defaultdict(set)
-        wanted = {slot: slot for slot in self.slots}  # So that all problems share one copy of each slot.
-        for trace in self.folder.traces() if self.folder and self.folder.exists() else ():
-            if slot := wanted.get(trace.slot):
-                done[trace.row["id"]].add(slot)
-        bare = {place: self._variant(*place) for place in {slot[:2] for slot in self.slots}}
-        variants = {slot: replace(bare[slot[:2]], samples=range(slot.sample, slot.sample + 1)) for slot in self.slots}
-        lacking = ((job, [slot for slot in self.slots if slot not in done[job.id]]) for job in self.jobs)
-        return [Work(replace(job, variants=[variants[s] for s in slots]), slots) for job, slots in lacking if slots]
+        begun: dict[str, dict[Slot, Sequence[int]]] = defaultdict(dict)
+        if not (self.folder and self.folder.exists()):
+            return done, begun
+        slots: dict[Slot, Slot] = {}  # So that all problems share one copy of each slot.
+        for trace in self.folder.traces():
+            if self.is_cut_short(trace):
+                begun[trace.row["id"]][trace.slot] = self._tokens(trace)
+            else:
+                done[trace.row["id"]].add(slots.setdefault(trace.slot, trace.slot))
+        for trace in self.folder.traces(name=CUT_OFF) if (self.folder.path / CUT_OFF).exists() else ():
+            if trace.row["id"] in self.jobs.get(trace.slot.method, ()):
+                begun[trace.row["id"]].setdefault(trace.slot, self._tokens(trace))
+        return done, begun
+
+    def _tokens(self, trace: StoredTrace) -> Sequence[int]:
+        """Empty if the row has no usable ids: the trace then starts again, and draws the same tokens."""
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            if max(tokens := array("I", trace.row["token_ids"])) < self.checkpoint.config.vocab:
+                return tokens
+        return ()
 
     def _variant(self, method: str, index: int) -> Variant:
         stored = self.manifest.methods[method][index]
@@ -65,10 +130,39 @@ class Plan:
         return Variant(tau, stored["tau"], None, stored["temperature"], range(0))
 
 
-def _problems(experiment: Experiment, seed: int, raw: bool, earlier: Manifest | None) -> ProblemSet:
+def make_plan(experiment: Experiment) -> Plan:
+    methods, grid = parse_methods(experiment.methods), Grid.parse(experiment.tau, experiment.temperature)
+    limit = None if experiment.limit is None else whole_number(experiment.limit, "--limit", 1)
+    offset = whole_number(experiment.offset, "--offset", 0)
+    one_of(experiment.task or "math", "--task", get_args(GradedTask))
+    folder = None if experiment.out is None else RunFolder(experiment.out)
+    if folder:
+        check_usable(folder)
+    earlier = folder.manifest() if folder and folder.exists() else None
+    if earlier and experiment.seed is None:
+        experiment = replace(experiment, seed=earlier.settings["seed"])
+    experiment = replace(experiment, seed=_options(experiment).seed, offset=offset)  # A seed is drawn only once.
+
+    problems = _problems(experiment, earlier)
+    if not (chosen := problems.problems[offset:][:limit]):
+        raise InputError(f"--offset {offset:,} skips all {len(problems.problems):,} problems; lower it")
+    checkpoint = experiment.checkpoint()
+    manifest = _new_manifest(experiment, checkpoint, problems, chosen, methods, grid, earlier)
+    n = manifest.n
+    if folder and earlier:
+        manifest = earlier.extended(manifest, folder.path)
+    if (traces := len(chosen) * sum(manifest.budget(method, n) for method in methods)) > MOST_RUN_TRACES:
+        raise InputError(f"this run has {traces:,} traces, and the limit is {MOST_RUN_TRACES:,}; lower -n or --limit")
+    slots = [slot for method in methods for slot in manifest.slots(method, n)]
+    plan = Plan(folder, checkpoint, problems, manifest, [p.id for p in chosen], slots, experiment.speculate)
+    plan.jobs  # noqa: B018 (Making them checks every prompt.)
+    return plan
+
+
+def _problems(experiment: Experiment, earlier: Manifest | None) -> ProblemSet:
     """A run that began with the options left out of its prompts, as they were in version 0.1, goes on that way."""
-    given: dict[str, Any] = {name: getattr(experiment, name) for name in ("data", "task", "instruction")}
-    load = partial(load_problems, experiment.benchmark, seed=seed, raw=raw, **given)
+    given: dict[str, Any] = {name: getattr(experiment, name) for name in ("data", "task", "instruction", "seed", "raw")}
+    load = partial(load_problems, experiment.benchmark, **given)
     problems = load(column=experiment.column)
     if earlier and earlier.data_sha256 != problems.sha256 and not experiment.column:
         with suppress(InputError):
@@ -78,56 +172,82 @@ def _problems(experiment: Experiment, seed: int, raw: bool, earlier: Manifest | 
     return problems
 
 
-def make_plan(experiment: Experiment) -> Plan:
-    methods, grid = parse_methods(experiment.methods), Grid.parse(experiment.tau, experiment.temperature)
-    limit = None if experiment.limit is None else whole_number(experiment.limit, "--limit", 1)
-    one_of(experiment.task or "math", "--task", get_args(GradedTask))
-    folder = None if experiment.out is None else RunFolder(experiment.out)
-    if folder:
-        check_usable(folder)
-    earlier = folder.manifest() if folder and folder.exists() else None
+def _options(experiment: Experiment, own: Mapping[str, Any] | None = None) -> Options:
+    """The command's options, under those of one method."""
+    given = {name: getattr(experiment, name) for name in (*SETTINGS, "vote", "n") if hasattr(experiment, name)}
+    given |= own or {}
+    if one_of(given["vote"], "--vote", ("difficulty", "majority", "confidence")) == "confidence":
+        given["logprobs"] = True
+    sweep = {name: given[name] for name in ("tau", "temperature", "n") if name in given}
+    return options_of(
+        given, **sweep, speculate=experiment.speculate, early_stop_confidence=experiment.early_stop_confidence
+    )
 
-    given: dict[str, Any] = {name: getattr(experiment, name) for name in _SETTINGS}
-    if earlier and experiment.seed is None:
-        given["seed"] = earlier.settings["seed"]
-    options = Options(**given, tau=grid.taus, n=experiment.n, vote="none", speculate=experiment.speculate)
-    seed = options.seed
-    assert seed is not None
-    problems = _problems(experiment, seed, options.raw, earlier)
-    if problems.task != "code":
-        options = replace(options, task=problems.task)
-    elif options.raw and not options.stop:
-        options = replace(options, stop=_END_OF_FUNCTION)
 
-    checkpoint = experiment.open_checkpoint(experiment.model)
-    jobs = make_jobs(checkpoint, {problem.id: problem.prompt for problem in problems.problems[:limit]}, options)
-    config = checkpoint.config
-    manifest = Manifest(
+def _new_manifest(
+    experiment: Experiment,
+    checkpoint: Checkpoint,
+    problems: ProblemSet,
+    chosen: list[Problem],
+    methods: dict[str, dict[str, Any]],
+    grid: Grid,
+    earlier: Manifest | None,
+) -> Manifest:
+    """The manifest that a new run would have. A length limit that the command leaves open is the `earlier` run's."""
+
+    def length_limit(method: str = "") -> dict[str, Any]:
+        is_open = experiment.max_tokens is None
+        return {"max_tokens": earlier.settings_of(method)["max_tokens"]} if earlier and is_open else {}
+
+    def resolved(options: Options) -> Settings:
+        if problems.task == "code" and options.raw and not options.stop:
+            options = replace(options, stop=_END_OF_FUNCTION)
+        (job,) = make_jobs(checkpoint, {chosen[0].id: chosen[0].prompt}, options)
+        return settings_of(options) | {"max_tokens": wanted_tokens(checkpoint, options, job.opens_thinking)}
+
+    has_papers, config = bool(methods.keys() & set(METHODS)), checkpoint.config
+    usual = {"tau": 1.0 if experiment.tau is None else experiment.tau, "temperature": grid.temperature}
+    options = _options(experiment, usual | length_limit())
+    assert options.seed is not None
+    settings, variants, own_methods = resolved(options), {}, {}
+    for name, given in methods.items():
+        if name in METHODS:
+            variants[name] = grid.variants(name, options.seed, config.layers, config.heads)
+            taus = [variant.get("tau_map", variant["tau"]) for variant in variants[name]]
+            replace(options, tau=taus)  # Checks the number of traces, and that no gain takes a τ out of its limits.
+            continue
+        try:
+            own = _options(experiment, usual | length_limit(name) | given)
+            variants[name] = variants_of(own)
+            changes = {key: value for key, value in resolved(own).items() if key in given or value != settings[key]}
+        except InputError as error:
+            raise InputError(f"method {name!r}: {error}") from None
+        own_methods[name] = OwnMethod(changes, len(variants[name]), own.n if "n" in given else None)
+
+    # For equal budgets, each method gets as many traces as the widest sweep, unless it states its own n.
+    widths = [len(grid.taus) * has_papers, *(own.width for own in own_methods.values() if own.n is None)]
+    width = max(*widths, earlier.widest if earlier else 1)
+    engine = experiment.client.settings if experiment.client else {}
+    return Manifest(
         model=checkpoint.name,
         revision=checkpoint.revision or folder_hash(Path(checkpoint.name)),
         random_weights=checkpoint.random_weights,
-        backend=None,
-        dtype=None if experiment.dtype == "auto" else experiment.dtype,
+        adapter=checkpoint.adapter,
+        adapter_revision=checkpoint.adapter and folder_hash(Path(checkpoint.adapter)),
+        updated_weights=engine.get("updated_weights"),
+        backend=engine.get("backend"),
+        dtype=engine.get("dtype", None if experiment.dtype == "auto" else experiment.dtype),
         benchmark=problems.name,
         task=problems.task,
         data_source=problems.source,
         data_sha256=problems.sha256,
-        settings={name: getattr(options, name) for name in _SETTINGS}
-        | {
-            "max_tokens": wanted_tokens(checkpoint, options, jobs[0].opens_thinking),
-            "stop": list(options.stop),
-            "temperature": grid.temperature,
-            "ats_taus": grid.taus,
-            "dts_temperatures": grid.temperatures,
-        },
+        settings=without_unstated(settings)
+        | {"temperature": grid.temperature, "ats_taus": grid.taus, "dts_temperatures": grid.temperatures},
         n=options.n,
-        limit=len(jobs),
-        methods={method: grid.variants(method, seed, config.layers, config.heads) for method in methods},
+        offset=experiment.offset,
+        limit=len(chosen),
+        methods=variants,
+        own_methods={name: own if own.n else replace(own, width=width) for name, own in own_methods.items()},
+        early_stop_confidence=options.early_stop_confidence,
         created_by=f"thermo-engine {version('thermo-engine')}",
     )
-    if folder and earlier:
-        manifest = earlier.extended(manifest, folder.path)
-    if (traces := len(jobs) * len(methods) * options.traces) > MOST_RUN_TRACES:
-        raise InputError(f"this run has {traces:,} traces, and the limit is {MOST_RUN_TRACES:,}; lower -n or --limit")
-    slots = [slot for method in methods for slot in manifest.slots(method, options.n)]
-    return Plan(folder, checkpoint, problems, manifest, jobs, slots)

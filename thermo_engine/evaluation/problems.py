@@ -29,6 +29,8 @@ class CodeTest:
 
 @dataclass(frozen=True)
 class Problem:
+    """A row of problems.jsonl. It has a gold answer or a test of code."""
+
     id: str
     prompt: str | list[Any]  # With the instruction, before the chat template.
     gold: str | None = None
@@ -43,6 +45,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class ProblemSet:
+    """All the problems of a benchmark or a file, whatever the offset and limit."""
+
     name: str
     task: GradedTask
     source: str

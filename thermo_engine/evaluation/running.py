@@ -1,6 +1,7 @@
 """Makes an experiment's missing traces, and appends each to the run folder as it ends."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,8 @@ from thermo_engine.workers import open_engines
 if TYPE_CHECKING:
     from thermo_engine.api.engine import EngineClient
     from thermo_engine.workers.pool import WorkerPool
+
+_MEASURES = ("logprobs", "decoding_entropy", "attention_entropy", "gated")  # A row has those that its trace has.
 
 
 class Watcher:
@@ -34,26 +37,46 @@ def run_experiment(experiment: Experiment, watcher: Watcher) -> RunFolder:
     folder = RunFolder(experiment.out)
     with RunWriter(folder) as writer:
         # Read again under the lock: another writer may have come and gone since the plan was made.
-        if folder.exists():
-            plan = replace(plan, manifest=folder.manifest().extended(plan.manifest, folder.path))
-        if not (work := plan.missing()):
+        if folder.exists() and (merged := folder.manifest().extended(plan.manifest, folder.path)) != plan.manifest:
+            plan = replace(plan, manifest=merged)
+        if work := plan.missing():
+            with _open_engines(experiment, plan) as engine:
+                _run(engine, plan, work, folder, writer, watcher)
+        else:
             writer.begin(plan.manifest, plan.problems)
             watcher.started(plan, work)
-            return folder
-        # A resumed run keeps its arithmetic, even where this machine would choose a faster back end.
-        backend = (plan.manifest.backend or "auto") if experiment.backend == "auto" else experiment.backend
-        setup = replace(experiment, backend=backend, dtype=plan.manifest.dtype or "auto")
-        with open_engines(plan.checkpoint, setup, experiment.workers, experiment.ray_address) as engine:
-            backend, dtype = (str(engine.settings[name]) for name in ("backend", "dtype"))
-            manifest = replace(plan.manifest, backend=backend, dtype=dtype)
-            if folder.exists():
-                manifest = plan.manifest.extended(manifest, folder.path)
-            _check_cache(engine, work)
-            writer.begin(manifest, plan.problems)
-            watcher.started(replace(plan, manifest=manifest), work)
-            for row in make_traces(engine, work, watcher, plan.problems.task == "code"):
-                writer.append(row)
+        writer.finish()
     return folder
+
+
+def _open_engines(experiment: Experiment, plan: Plan) -> AbstractContextManager["EngineClient | WorkerPool"]:
+    if client := experiment.client:
+        return nullcontext(client)
+    # A resumed run keeps its arithmetic, even where this machine would choose a faster back end.
+    backend = (plan.manifest.backend or "auto") if experiment.backend == "auto" else experiment.backend
+    setup = replace(experiment, backend=backend, dtype=plan.manifest.dtype or "auto")
+    return open_engines(plan.checkpoint, setup, experiment.workers, experiment.ray_address)
+
+
+def _run(
+    engine: "EngineClient | WorkerPool",
+    plan: Plan,
+    work: list[Work],
+    folder: RunFolder,
+    writer: RunWriter,
+    watcher: Watcher,
+) -> None:
+    backend, dtype = (str(engine.settings[name]) for name in ("backend", "dtype"))
+    manifest = replace(plan.manifest, backend=backend, dtype=dtype)
+    if folder.exists():
+        manifest = plan.manifest.extended(manifest, folder.path)
+    _check_cache(engine, work)
+    if any(item.job.replies_so_far for item in work):
+        writer.set_aside(plan.is_cut_short)
+    writer.begin(manifest, plan.problems)
+    watcher.started(replace(plan, manifest=manifest), work)
+    for row in make_traces(engine, work, watcher, plan.problems.task == "code"):
+        writer.append(row)
 
 
 def make_traces(
@@ -68,7 +91,7 @@ def make_traces(
             if trace := piece.trace:
                 item = by_id[piece.id]
                 yield {
-                    "id": piece.id,
+                    "id": item.problem,
                     **item.slots[piece.index]._asdict(),
                     "tau": trace.tau,
                     "temperature": trace.temperature,
@@ -78,7 +101,7 @@ def make_traces(
                     "thinking": item.job.opens_thinking,
                     "text": trace.text,
                     "token_ids": trace.token_ids,
-                }
+                } | {name: values for name, values in trace.to_dict().items() if name in _MEASURES}
             watcher.advanced(piece)
 
 

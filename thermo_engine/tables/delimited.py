@@ -21,6 +21,8 @@ _NO_SEPARATOR = "\x1f"
 
 @dataclass(frozen=True)
 class Header:
+    """A file's line of column names, and the separator found in it."""
+
     line: int
     separator: str
     names: list[str]

@@ -15,6 +15,7 @@ from thermo_engine.tables.gold import GOLD_COLUMNS, REFERENCE_COLUMNS
 from thermo_engine.tables.row import Row
 from thermo_engine.tags import THINK_CLOSE, THINK_OPEN
 from thermo_engine.voting.extraction import TASKS, Task, extract_answer
+from thermo_engine.voting.rule import confidence_weight
 
 SAMPLE_COLUMNS = ("generations", "responses", "completions")
 REPLY_COLUMNS = ("response", "generation", "completion", "output")  # A file of prompts may have these too.
@@ -25,6 +26,7 @@ _PER_TRACE_ROLES = {
     "temperature": ("temperature",),
     "sample": ("sample",),
     "n_tokens": ("n_tokens",),
+    "mean_logprob": ("mean_logprob",),
     "finish_reason": ("finish_reason", "finish_reasons"),
     "thinking": ("thinking",),
     "think_closed": ("think_closed",),
@@ -35,6 +37,7 @@ TRACE_ROLES = {
     "answer": ("answer",),
     "traces": ("traces",),
     **_PER_TRACE_ROLES,
+    "logprobs": ("logprobs",),
     "method": ("method",),
     "task": ("task",),
     "prompt": PROMPT_COLUMNS,
@@ -80,6 +83,23 @@ class TraceRow:
             if (source.text("thinking") or "").strip().lower() in ("true", "false", "1", "0"):
                 return source.flag("thinking")
         return True if any(text.rstrip().endswith(THINK_OPEN) for _, text in outer.texts("prompt")) else None
+
+    @property
+    def confidence(self) -> float:
+        """Its weight in a confidence vote, from its tokens' log-probabilities or from their mean."""
+        row = self.row
+        logprobs: object
+        if (mean := row.number("mean_logprob")) is not None:
+            role, logprobs = "mean_logprob", [mean]
+        elif (logprobs := row.structure(role := "logprobs")) is None:
+            raise row.error(
+                "--vote confidence needs `logprobs`, as `generate --logprobs` writes them, or `mean_logprob`; "
+                "name the column with --column logprobs=NAME"
+            )
+        if not isinstance(logprobs, list) or not all(map(_is_logprob, logprobs)):
+            form = "a list with a log-probability for each token" if role == "logprobs" else "a log-probability"
+            raise row.error(f"`{row.column(role)}` must be {form}: a number that is at most 0")
+        return confidence_weight(logprobs)
 
     def answer(self, task: Task) -> str | None:
         """The answer in its text, going by what the row says about thinking and about how the trace ended."""
@@ -141,6 +161,11 @@ def settings_of(row: Row) -> Row:
     return Row(f"{row.where}, `settings`", settings.items() if isinstance(settings, dict) else ())
 
 
+def _is_logprob(value: object) -> bool:
+    """Rounding may leave a certain token's value just above 0."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and -1e300 < value <= 1e-3
+
+
 def _samples(row: Row) -> list[Row] | None:
     """A row for each sample, or None if there is no list of them. Beside such a list, `answer` is the gold answer."""
     lists = {"text": _sampled_texts(row), "answer": row.structure("answer") if row.is_named("answer") else None}
@@ -152,6 +177,8 @@ def _samples(row: Row) -> list[Row] | None:
     for role in _PER_TRACE_ROLES:
         if (cell := row.structure(role)) is not None:
             cells[role] = cell if isinstance(cell, list) else [cell] * count
+    if isinstance(logprobs := row.structure("logprobs"), list) and len(logprobs) == count:
+        cells["logprobs"] = logprobs  # Any other shape is no error, since only a confidence vote reads them.
     for role, values in cells.items():
         if len(values) != count:
             raise row.error(

@@ -22,6 +22,7 @@ class RecordedTrace:
     answer: str | None
     finished: bool
     n_tokens: int | None
+    weight: float = 0.0  # In a confidence vote.
 
 
 @dataclass
@@ -35,9 +36,9 @@ class RecordedProblem:
 
 
 def read_problems(
-    path: Source, task: Task | None = None, *, needs_tau: bool = True, column: ColumnFlags = None
+    path: Source, task: Task | None = None, *, method: str = "difficulty", column: ColumnFlags = None
 ) -> list[RecordedProblem]:
-    """With no `task`, it is the file's own, or math."""
+    """With no `task`, it is the file's own, or math. The vote's `method` decides which columns are needed."""
     columns, gold_check = Columns(TRACE_ROLES, column), _GoldCheck()
     gatherings: dict[tuple[str, str | None], _Gathering] = {}
     for group in read_traces(path, columns):
@@ -45,7 +46,7 @@ def read_problems(
             raise group.row.missing("id")
         key, own_task = (id_, (group.row.text("method") or "").strip() or None), group.task
         if key not in gatherings:
-            gatherings[key] = _Gathering(RecordedProblem(*key, task or own_task or "math"), needs_tau)
+            gatherings[key] = _Gathering(RecordedProblem(*key, task or own_task or "math"), method)
         gatherings[key].add(group, own_task)
         if group.layout == "trace" and "answer" not in columns.named:
             gold_check.add(id_, group.traces[0], gatherings[key].problem.task)
@@ -110,8 +111,8 @@ def _list_of_texts(row: Row) -> str | None:
 class _Gathering:
     """Collects one problem's traces."""
 
-    def __init__(self, problem: RecordedProblem, needs_tau: bool) -> None:
-        self.problem, self._needs_tau = problem, needs_tau
+    def __init__(self, problem: RecordedProblem, method: str) -> None:
+        self.problem, self._needs_tau, self._needs_weight = problem, method == "difficulty", method == "confidence"
         self.repeated: str | None = None  # Where a trace first has the τ and sample of an earlier one.
         self._names: set[tuple[object, ...]] = set()
         self._prompt: object = None
@@ -168,6 +169,7 @@ class _Gathering:
                 answer=None if answer == "ERR" or trace.ending == "error" else answer,
                 finished=trace.is_finished,
                 n_tokens=n_tokens,
+                weight=trace.confidence if self._needs_weight and trace.is_finished else 0.0,
             )
         )
         self._seen[tau] += 1

@@ -23,6 +23,8 @@ class WorkerResources:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig(EngineConfig):
+    """`model` is what a worker opens, and `name` is what results call it."""
+
     name: str
     model: str
 

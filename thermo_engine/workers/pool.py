@@ -20,6 +20,8 @@ _POLL_SECONDS = 0.2
 
 
 class WorkerPool:
+    """Starts the workers, and checks that they agree on back end and dtype."""
+
     def __init__(self, count: int, recipe: WorkerConfig, place: WorkerResources) -> None:
         actor: Any = ray.remote(Worker).options(
             num_cpus=place.cores,

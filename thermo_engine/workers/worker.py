@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class Profile(NamedTuple):
+    """What a worker's engine turned out to be, once it had loaded."""
+
     settings: dict[str, Any]
     capacity: Capacity
 

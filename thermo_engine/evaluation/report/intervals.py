@@ -14,10 +14,13 @@ RESAMPLES = 10_000
 NO_DIFFERENCE = "no detectable difference"
 
 _TAIL = 0.025
+_SWAPS = 20_000  # The least p is about its inverse, which can pass a correction for 1,000 comparisons.
 _FEWEST_DIFFERING = 6  # Five problems all go the same way by chance once in 16.
 
 
 class Estimate(NamedTuple):
+    """A value, and the ends of its 95% interval if there are enough problems for one."""
+
     value: float | None
     low: float | None = None
     high: float | None = None
@@ -62,6 +65,22 @@ def relative_gain(scores: Scores, baseline: Scores) -> Estimate:
         return Estimate(value)
     means = means[means[:, 1] > 0]
     return Estimate(value, *ends(means[:, 0] / means[:, 1] - 1, len(scores)))
+
+
+def p_value(scores: Scores, baseline: Scores) -> float:
+    """Two-sided, by swapping each problem's two scores at random: the chance of a mean difference this large."""
+    differences = (scores - baseline).round(10)
+    sizes, counts = np.unique(np.abs(differences[differences != 0]), return_counts=True)
+    signs = 2 * np.random.default_rng(0).binomial(counts, 0.5, (_SWAPS, len(counts))) - counts
+    as_large = np.abs(signs @ sizes) >= abs(differences.sum()) - 1e-7
+    return float((1 + as_large.sum()) / (1 + _SWAPS))
+
+
+def holm(p_values: Scores) -> Scores:
+    """Corrected so that the chance of any false finding among them all is at most the level that they are held to."""
+    order, corrected = np.argsort(p_values), np.empty_like(p_values)
+    corrected[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
+    return np.minimum(corrected, 1)
 
 
 def _unseen(count: int) -> float:

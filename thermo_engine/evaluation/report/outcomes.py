@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +20,24 @@ class Sweep:
 
     method: str
     slots: list[Slot]
-    taus: list[float]  # Of each slot, like the temperatures.
-    temperatures: list[float]
+    variants: list[dict[str, Any]]  # As the manifest has them.
     marks: list[list[Mark]]
+
+    @cached_property
+    def taus(self) -> list[float]:
+        """Of each slot. A map's is its mean."""
+        return [self.variants[slot.variant]["tau"] for slot in self.slots]
+
+    @property
+    def varies_tau(self) -> bool:
+        """Whether the difficulty-induced vote differs from the majority."""
+        return len(set(self.taus)) > 1
+
+    @cached_property
+    def cut_off(self) -> Scores:
+        """The share of each problem's traces that met the length limit."""
+        shares: Scores = self.ended_by("length").mean(axis=1)
+        return shares
 
     @cached_property
     def correct(self) -> NDArray[np.bool_]:
@@ -42,6 +58,8 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Outcomes:
+    """A run's complete problems, and each method's marks on them."""
+
     name: str
     run: GradedRun
     ids: list[str]
@@ -49,7 +67,7 @@ class Outcomes:
 
     @property
     def budget(self) -> int:
-        """Traces for each problem and method."""
+        """Traces for each problem and method: the most, if methods differ."""
         return max((len(sweep.slots) for sweep in self.sweeps.values()), default=0)
 
 
@@ -57,7 +75,7 @@ def comparable(name: str, run: GradedRun) -> Outcomes:
     """A run that is under way, or grew unevenly, is cut to the n and the problems that keep the most traces."""
     manifest, marks = run.manifest, run.by_problem()
     depths = {method: np.array([_depth(run, method, found) for found in marks.values()]) for method in manifest.methods}
-    methods = [method for method in METHODS if method in depths and depths[method].any()]
+    methods = [method for method in dict.fromkeys([*METHODS, *depths]) if method in depths and depths[method].any()]
     common = np.min([depths[method] for method in methods], axis=0) if methods else np.zeros(0, int)
     if not common.any():
         return Outcomes(name, run, [], {})
@@ -65,16 +83,19 @@ def comparable(name: str, run: GradedRun) -> Outcomes:
     ids = [id for id, depth in zip(marks, common, strict=True) if depth >= n]
     sweeps = {}
     for method in methods:
-        slots, variants = manifest.slots(method, n), manifest.methods[method]
-        taus, temperatures = ([variants[slot.variant][key] for slot in slots] for key in ("tau", "temperature"))
-        sweeps[method] = Sweep(method, slots, taus, temperatures, [[marks[id][slot] for slot in slots] for id in ids])
+        slots = manifest.slots(method, n)
+        rows = [[marks[id][slot] for slot in slots] for id in ids]
+        sweeps[method] = Sweep(method, slots, manifest.methods[method], rows)
     return Outcomes(name, run, ids, sweeps)
 
 
 def _depth(run: GradedRun, method: str, found: dict[Slot, Mark]) -> int:
     """The largest n for which a problem has all of this method's traces."""
-    variants = len(run.manifest.methods[method])
-    samples = 0
-    while all((method, variant, samples) in found for variant in range(variants)):
-        samples += 1
-    return samples * variants // run.manifest.width
+    manifest, traces = run.manifest, 0
+    variants = len(manifest.methods[method])
+    while (method, traces % variants, traces // variants) in found:
+        traces += 1
+    depth = traces // manifest.width(method)
+    if own_n := manifest.own_n(method):  # It has all that it will ever get, or it is not complete.
+        return manifest.n if depth >= own_n else 0
+    return depth

@@ -6,24 +6,28 @@ from importlib.resources import files
 
 from thermo_engine.evaluation.analyses import TITLES, Analysis
 from thermo_engine.evaluation.html import render
-from thermo_engine.evaluation.report.cells import shown
 from thermo_engine.evaluation.report.charts import draw
 from thermo_engine.evaluation.report.outcomes import Outcomes
 from thermo_engine.evaluation.report.reading import packed, question
 from thermo_engine.evaluation.report.summary import describe
-from thermo_engine.evaluation.report.tables import TABLES, Record
+from thermo_engine.evaluation.report.tables import TABLES, Record, shown
 
 MOST_CHARACTERS = 32_000_000  # Of traces' texts, shared evenly among the problems.
 _PREVIEW = 120
 
 
 def render_page(
-    runs: list[Outcomes], summaries: list[Record], tables: dict[str, list[Record]], analyses: dict[str, list[Analysis]]
+    runs: list[Outcomes],
+    summaries: list[Record],
+    finding: str | None,
+    tables: dict[str, list[Record]],
+    analyses: dict[str, list[Analysis]],
 ) -> str:
     script = files(__package__).joinpath("page.js").read_text("utf-8")
     return render(
         __package__,
         runs=[summary | {"description": describe(summary)} for summary in summaries],
+        finding=finding,
         sections=[_section(name, rows, summaries) for name, rows in tables.items() if rows],
         analyses=[_analysis(run, each) for run, found in analyses.items() for each in found],
         problems=_problems(runs),
@@ -33,13 +37,13 @@ def render_page(
 
 
 def _section(name: str, rows: list[Record], summaries: list[Record]) -> Record:
-    images = {run["run"]: draw(name, [row for row in rows if row["run"] == run["run"]]) for run in summaries}
+    images = draw(name, rows, [run["run"] for run in summaries], "svg")
     return {
         "name": name,
         "table": TABLES[name],
         "columns": TABLES[name].shown_columns(rows, len(summaries) > 1),
         "rows": rows,
-        "charts": {run: _base64(image) for run, image in images.items() if image},
+        "charts": {run: _base64(image) for run, image in images.items()},
     }
 
 

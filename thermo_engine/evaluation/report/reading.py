@@ -20,6 +20,12 @@ def trace_record(run: GradedRun, mark: Mark) -> Record:
     return {name: getattr(mark, name) for name in names} | {key: variant[key] for key in ("tau", "temperature")}
 
 
+def method_label(run: GradedRun, mark: Mark) -> str:
+    """Maps may have the same mean, so each is named by its place."""
+    is_map = "tau_map" in run.manifest.methods[mark.method][mark.variant]
+    return f"{mark.method}, map {mark.variant}" if is_map else mark.method
+
+
 def in_order(run: GradedRun, marks: Iterable[Mark]) -> list[Mark]:
     methods = list(run.manifest.methods)
     return sorted(marks, key=lambda mark: (methods.index(mark.method), mark.variant, mark.sample))
@@ -48,7 +54,7 @@ def packed(run: GradedRun, problem: Problem, marks: Iterable[Mark], characters: 
     columns = ("method", "tau", "temperature", "sample", "answer", "correct", "finish_reason", "n_tokens")
     rows: list[list[Any]] = []
     for mark in marks:
-        record = trace_record(run, mark)
+        record = trace_record(run, mark) | {"method": method_label(run, mark)}
         rows.append([*(record[name] for name in columns), texts.get(mark)])
     content = json.dumps({"prompt": question(problem), "traces": rows}, separators=(",", ":"))
     return base64.b64encode(gzip.compress(content.encode(), 6, mtime=0)).decode()

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from thermo_engine.evaluation.analyses import Rows
+
 Record = dict[str, Any]
 
 
@@ -12,12 +14,14 @@ class Column:
 
     key: str
     header: str
-    kind: Literal["text", "number", "count", "share", "change", "times"] = "text"
+    kind: Literal["text", "number", "count", "share", "change", "times", "chance"] = "text"
 
     def show(self, row: Record) -> str:
         value = row[self.key]
         if value is None:
             return "-"
+        if self.kind == "chance":
+            return f"{value:.3f}" if value >= 0.001 else "<0.001"
         if self.kind not in ("share", "change"):
             return {"text": "{}", "number": "{:g}", "count": "{:,.0f}", "times": "{:.2f}×"}[self.kind].format(value)
         form = "+z.1f" if self.kind == "change" else "z.1f"
@@ -27,10 +31,18 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
+    """The title, caption and columns of one table."""
+
     title: str
     note: str
     columns: tuple[Column, ...]
     brief: bool = True  # Whether the terminal shows it. The long ones are the data of the page's charts.
+
+    def shown(self, rows: list[Record], several_runs: bool) -> tuple[list[str], list[list[str]], list[str]]:
+        """Headers, cells, and the headers of numbers."""
+        columns = self.shown_columns(rows, several_runs)
+        numeric = [column.header for column in columns if column.kind != "text"]
+        return [c.header for c in columns], [[c.show(row) for c in columns] for row in rows], numeric
 
     def shown_columns(self, rows: list[Record], several_runs: bool) -> list[Column]:
         columns = [Column("run", "run"), *self.columns] if several_runs else self.columns
@@ -41,7 +53,8 @@ _METHOD, _VERDICT = Column("method", "method"), Column("verdict", "verdict")
 _ACCURACY, _TOKENS = Column("accuracy", "accuracy %", "share"), Column("tokens", "mean tokens", "count")
 _DIFFERENCE = Column("difference", "points", "change")
 _TAU, _CUT_OFF = Column("tau", "τ", "number"), Column("cut_off", "cut off %", "share")
-_PAIR = (Column("metric", "measure"), _METHOD, Column("baseline", "against"), _DIFFERENCE, _VERDICT)
+_MAP, _MEASURE = Column("map", "map", "count"), (Column("metric", "measure"), Column("rule", "rule"))
+_PAIR = (*_MEASURE, _METHOD, Column("baseline", "against"), _DIFFERENCE, _VERDICT)
 
 TABLES = {
     "pass_at_k": Table(
@@ -66,6 +79,21 @@ TABLES = {
         "Paired on the same problems. Each interval is 95% on its own, so one in twenty excludes 0 by chance.",
         _PAIR,
     ),
+    "between_runs": Table(
+        "Differences between runs",
+        "Paired on the problems that both runs have. Each interval is 95% on its own; "
+        "the verdict is from p after Holm's correction for all the rows.",
+        (
+            *_MEASURE,
+            _METHOD,
+            Column("baseline_run", "against run"),
+            Column("baseline", "against"),
+            Column("problems", "problems", "count"),
+            _DIFFERENCE,
+            Column("p_corrected", "corrected p", "chance"),
+            _VERDICT,
+        ),
+    ),
     "votes": Table(
         "Majority against difficulty-induced voting",
         "Points and relative gain are against the same method's majority. With cross-validation, θ and β are chosen "
@@ -88,13 +116,13 @@ TABLES = {
     ),
     "by_tau": Table(
         "Accuracy and tokens by τ",
-        "The traces of ats, one by one, with no vote.",
-        (_TAU, _ACCURACY, _TOKENS, _CUT_OFF),
+        "The traces of each sweep, one by one, with no vote. A map has its mean τ, and its place among the variants.",
+        (_METHOD, _TAU, _MAP, _ACCURACY, _TOKENS, _CUT_OFF),
     ),
     "by_level": Table(
         "Accuracy and tokens by difficulty level",
-        "The traces of ats, by the level that the data gives each problem.",
-        (Column("level", "level"), Column("problems", "problems", "count"), _TAU, _ACCURACY, _TOKENS),
+        "The traces of each sweep, by the level that the data gives each problem.",
+        (Column("level", "level"), Column("problems", "problems", "count"), _METHOD, _TAU, _MAP, _ACCURACY, _TOKENS),
         brief=False,
     ),
     "maps": Table(
@@ -126,3 +154,21 @@ TABLES = {
         ),
     ),
 }
+
+
+def shown(rows: Rows) -> tuple[list[str], list[list[str]], list[str]]:
+    """An analysis's headers, cells, and headers of numbers. An interval stands beside its value."""
+    names = [name for name in rows[0] if not name.endswith(("_low", "_high"))]
+    headers = ["τ" if name == "tau" else name.replace("_", " ") for name in names]
+    numeric = [h for h, name in zip(headers, names, strict=True) if not any(isinstance(row[name], str) for row in rows)]
+    return headers, [[_cell(row, name) for name in names] for row in rows], numeric
+
+
+def _cell(row: dict[str, Any], name: str) -> str:
+    value, low, high = row[name], row.get(f"{name}_low"), row.get(f"{name}_high")
+    if not isinstance(value, float):
+        return "-" if value is None else str(value)
+    if name in ("tau", "temperature"):
+        return f"{value:g}"
+    digits = 0 if abs(value) >= 100 else 2 if low is not None or abs(value) >= 10 else 3
+    return f"{value:.{digits}f}" + ("" if low is None else f" ({low:.{digits}f} to {high:.{digits}f})")

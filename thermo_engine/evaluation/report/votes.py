@@ -22,6 +22,7 @@ class Votes:
 
     majority: Scores
     grid: Scores  # Difficulty-induced: [problems, θ, β].
+    confidence: Scores | None  # None unless the run stores log-probabilities.
 
     @property
     def difficulty(self) -> Scores:
@@ -36,7 +37,8 @@ def count_votes(sweep: Sweep) -> Votes:
     taus, levels = np.unique(sweep.taus, return_inverse=True)
     weights = np.exp(np.outer(BETAS, taus - taus.max()))  # [β, τ]
 
-    majority = np.zeros(len(sweep.marks))
+    logprobs = np.array([[mark.mean_logprob for mark in marks] for marks in sweep.marks], float)  # NaN for none.
+    majority, confidence = np.zeros((2, len(sweep.marks)))
     grid = np.zeros((len(sweep.marks), len(THETAS), len(BETAS)))
     everyone = enrol(sweep.taus, [slot.sample for slot in sweep.slots], VoteRule("majority"))
     by_plain_launch = np.argsort([voter.position for voter in everyone])
@@ -48,12 +50,14 @@ def count_votes(sweep: Sweep) -> Votes:
         members = pools == np.array(standing)[:, None]  # [pools, traces]. By rank, so that argmax settles a tie.
         counts = members @ (levels[:, None] == np.arange(len(taus))).astype(float)  # [pools, τ]
         right = _spelt_right(members, sweep.correct[problem], by_launch)
-        majority[problem] = _spelt_right(members, sweep.correct[problem], by_plain_launch)[counts.sum(1).argmax()]
+        plainly_right = _spelt_right(members, sweep.correct[problem], by_plain_launch)
+        majority[problem] = plainly_right[counts.sum(1).argmax()]
+        confidence[problem] = plainly_right[(members @ np.nan_to_num(np.exp(logprobs[problem]))).argmax()]
         hard = right[(counts * weights[:, None]).sum(axis=2).argmax(axis=1)]
         low_counts = (members & low).sum(axis=1)
         easy = low_counts.max() / low.sum() > np.array(THETAS)
         grid[problem] = np.where(easy[:, None], right[low_counts.argmax()], hard)
-    return Votes(majority, grid)
+    return Votes(majority, grid, None if np.isnan(logprobs).all() else confidence)
 
 
 def _spelt_right(members: NDArray[np.bool_], correct: NDArray[np.bool_], order: NDArray[np.intp]) -> NDArray[np.bool_]:
@@ -79,14 +83,14 @@ def cross_validated(grid: Scores) -> Scores:
     return scores
 
 
-def stopped_early(sweep: Sweep, early_stop: EarlyStop) -> tuple[Scores, Scores]:
+def stopped_early(sweep: Sweep, early_stop: EarlyStop, rule: VoteRule) -> tuple[Scores, Scores]:
     """Replays the default vote one trace at a time: whether each problem's is right, and the tokens that it took."""
     samples = [slot.sample for slot in sweep.slots]
     right, tokens = np.zeros(len(sweep.marks)), np.zeros(len(sweep.marks))
     with Equivalence("text") as equivalence:  # The answers are pooled already, so a pool's number can stand for them.
         for problem, marks in enumerate(sweep.marks):
             ballots = {index: None if mark.pool is None else str(mark.pool) for index, mark in enumerate(marks)}
-            election = Election(sweep.taus, samples, VoteRule(), equivalence, early_stop)
+            election = Election(sweep.taus, samples, rule, equivalence, early_stop)
             used = election.replay(ballots)
             winner = election.vote().answer
             right[problem] = winner is not None and next(marks[i].correct for i in used if ballots[i] == winner)

@@ -1,49 +1,46 @@
-"""Each analysis's figure, as a PNG."""
+"""Draws an analysis's figure from its tables and data, so that a stored one can be drawn again in another format."""
 
 import io
-import warnings
 from collections.abc import Callable
-from functools import wraps
-from typing import Any, Concatenate, ParamSpec
+from typing import Any
 
 import numpy as np
 
 from thermo_engine.extras import needs_extra
 
-with needs_extra("analyze", "analyze"):
-    import matplotlib
+with needs_extra("analyze", "drawing charts"):
     from matplotlib.figure import Figure
+    from matplotlib.image import imread
     from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from thermo_engine.evaluation.report.charts import STYLE
+from thermo_engine.evaluation.analyses import Analysis, Rows
+from thermo_engine.evaluation.report.charts import image_of
 
-Rows = list[dict[str, Any]]
-P = ParamSpec("P")
 _ORANGE, _BLUE, _GREEN = "#d55e00", "#0072b2", "#009e73"
 
 
-def _png(height: float) -> Callable[[Callable[Concatenate[Figure, P], None]], Callable[P, bytes]]:
-    def decorate(draw: Callable[Concatenate[Figure, P], None]) -> Callable[P, bytes]:
-        @wraps(draw)
-        def render(*args: P.args, **kwargs: P.kwargs) -> bytes:
-            with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Glyph .* missing")
-                figure, image = Figure(figsize=(9, height), layout="constrained"), io.BytesIO()
-                draw(figure, *args, **kwargs)
-                figure.savefig(image, format="png", dpi=110, metadata={"Software": None})
-            return image.getvalue()
+def draw_analysis(analysis: Analysis, suffix: str) -> bytes:
+    """An analysis of continuation tendency that was stored without its scores keeps its pixels."""
+    fill, height = _CHARTS[analysis.kind]
+    if analysis.kind == "cts" and "scores" not in analysis.data:
+        fill = _stored_pixels
+    return image_of(lambda figure: fill(figure, analysis), (9, height), suffix)
 
-        return render
 
-    return decorate
+def _stored_pixels(figure: Figure, analysis: Analysis) -> None:
+    axes = figure.subplots()
+    axes.imshow(imread(io.BytesIO(analysis.figure)), interpolation="none")
+    axes.set_axis_off()
 
 
 def _column(rows: Rows, name: str) -> np.ndarray:
     return np.array([row[name] for row in rows], float)
 
 
-@_png(7)
-def entropy(figure: Figure, groups: Rows, forking: Rows, means: np.ndarray, correlations: np.ndarray) -> None:
+def _entropy(figure: Figure, analysis: Analysis) -> None:
+    groups, forking, heads = analysis.tables["groups"], analysis.tables["forking_tokens"], analysis.data["heads"]
+    shape = heads[-1]["layer"] + 1, heads[-1]["head"] + 1
+    means, correlations = (_column(heads, name).reshape(shape) for name in ("attention_entropy", "correlation"))
     (curve, bars), (left, right) = figure.subplots(2, 2)
     curve.plot(_column(groups, "decoding_entropy"), _column(groups, "attention_entropy"), "o-", color=_ORANGE)
     curve.set(
@@ -69,8 +66,9 @@ def entropy(figure: Figure, groups: Rows, forking: Rows, means: np.ndarray, corr
             axis.set_major_locator(MaxNLocator(integer=True))
 
 
-@_png(3.2)
-def quality(figure: Figure, rows: Rows, safe: tuple[float, float] | None) -> None:
+def _quality(figure: Figure, analysis: Analysis) -> None:
+    rows = analysis.tables["by_tau"]
+    safe = next(((each["low"], each["high"]) for each in analysis.data["safe_range"]), None)
     titles = {
         "score": "Score, 1 to 4 (model-labelled)",
         "repetition": "Repeated runs of four tokens",
@@ -92,12 +90,14 @@ def quality(figure: Figure, rows: Rows, safe: tuple[float, float] | None) -> Non
     axes.yaxis.set_major_formatter("{x:,g}")  # The usual labels of a log scale are formulas, which are switched off.
     axes.yaxis.set_minor_formatter("{x:,g}" if np.ptp(np.log10(axes.get_ylim())) < 1.2 else NullFormatter())
     if safe:
-        axes.legend(loc="upper center")
+        axes.legend(loc="upper left", frameon=True, framealpha=1)
 
 
-@_png(3.4)
-def cts(figure: Figure, samples: dict[str, dict[float, list[float]]], method: str) -> None:
-    shown = {field: groups for field, groups in samples.items() if groups}
+def _cts(figure: Figure, analysis: Analysis) -> None:
+    method = "model-labelled" if analysis.settings["judge"] else "cue-word estimate"
+    shown: dict[str, dict[float, Any]] = {}
+    for row in analysis.data["scores"]:
+        shown.setdefault(row["by"], {})[row["value"]] = row["cts"]
     panels = figure.subplots(1, max(len(shown), 1), sharey=True, squeeze=False)[0]
     for axes, (field, groups) in zip(panels, shown.items(), strict=False):
         colour = _ORANGE if field == "tau" else _BLUE
@@ -110,9 +110,8 @@ def cts(figure: Figure, samples: dict[str, dict[float, list[float]]], method: st
     panels[0].set(ylabel=f"continuation tendency ({method})", ylim=(-0.03, 1.03))
 
 
-@_png(3.4)
-def fork(figure: Figure, branches: Rows) -> None:
-    axes = figure.subplots()
+def _fork(figure: Figure, analysis: Analysis) -> None:
+    axes, branches = figure.subplots(), analysis.data["branches"]
     entropies = np.full((len(branches), max(1, *(branch["tokens"] for branch in branches))), np.nan)
     for row, branch in zip(entropies, branches, strict=True):
         row[: branch["tokens"]] = branch["decoding_entropy"]
@@ -124,3 +123,12 @@ def fork(figure: Figure, branches: Rows) -> None:
     axes.set(
         xlabel="tokens after the fork", title="A triangle marks where a continuation parts from the one nearest τ = 1"
     )
+
+
+# With each one's height in inches.
+_CHARTS: dict[str, tuple[Callable[[Figure, Analysis], None], float]] = {
+    "entropy": (_entropy, 7),
+    "quality": (_quality, 3.2),
+    "cts": (_cts, 3.4),
+    "fork": (_fork, 3.4),
+}
