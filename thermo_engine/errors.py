@@ -15,6 +15,10 @@ class PromptTooLong(InputError):
     """Internal: OpenAI's clients tell this refusal from the others."""
 
 
+class SlowReader(ThermoError):
+    """A caller fell too far behind the tokens that were made for it."""
+
+
 def doubt(message: str) -> None:
     """For input that has one reading, which may not be the one meant. The command line prints it as one line."""
     warnings.warn(message, stacklevel=2)

@@ -151,3 +151,39 @@ def test_a_checkpoints_own_code_is_never_run(checkpoint_folder, tmp_path):
     (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert open_checkpoint(folder).weights.final_norm().isfinite().all()
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.fixture
+def published(shared):
+    def published(name):
+        text = json.loads((shared / "models" / name / "tokenizer_config.json").read_text())["chat_template"]
+        return chat.ChatTemplate(text, {"bos_token": "", "eos_token": "<end>"})
+
+    return published
+
+
+@pytest.mark.parametrize("name", ["DeepSeek-R1-Distill-Qwen-1.5B", "Qwen3-0.6B", "Hunyuan-1.8B-Instruct"])
+@pytest.mark.parametrize("content", [None, "", "Let me look."])
+@pytest.mark.parametrize("arguments", ['{"city": "Oslo"}', {"city": "Oslo"}])
+def test_a_history_of_tool_calls_reaches_published_templates(published, name, content, arguments):
+    call = {"id": "1", "function": {"name": "weather", "arguments": arguments}}
+    turns = [{"role": "assistant", "content": content, "tool_calls": [call]}, {"role": "tool", "content": "Snow"}]
+    last = {"role": "assistant", "content": "It snows.", "tool_calls": []}
+    text = published(name).render([USER, *turns, last, USER], think=None)
+    assert [text.count(part) for part in ("weather", '{"city": "Oslo"}', "Snow", "It snows.")] == [1] * 4
+    assert (content or "") in text
+
+
+@pytest.mark.parametrize("sent", ["reasoning", "reasoning_content"])
+@pytest.mark.parametrize("read", ["reasoning", "reasoning_content"])
+def test_earlier_reasoning_reaches_the_template_under_either_name(with_template, sent, read):
+    tokenizer = with_template(f"{{{{ messages[1].{read} }}}}")
+    assert tokenizer.render_chat([USER, {"role": "assistant", "content": "4", sent: "Add."}, USER]) == "Add."
+
+
+@pytest.mark.parametrize("start", ["It is", "It is ", "Is"])
+def test_a_final_message_is_left_open_as_in_transformers(start):
+    checkpoint, messages = open_checkpoint("smollm2-135m"), [USER, {"role": "assistant", "content": start}]
+    theirs = transformers.AutoTokenizer.from_pretrained(checkpoint.name)
+    expected = theirs.apply_chat_template(messages, tokenize=False, continue_final_message=True)
+    assert checkpoint.tokenizer.render_chat(messages, ending="open") == expected

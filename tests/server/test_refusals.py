@@ -22,14 +22,15 @@ def error_of(response):
     [
         *(("tau", value) for value in (0, -1, "1.1:0.9:0.02", "nan", [[1, 1, 1]], [[1], [1, 2]], {}, True, [])),
         *(("n", value) for value in (0, 257, 10**30, "2", True, 1.5)),
-        *(("stop", value) for value in ("", [1], ["a"] * 33, "a" * 257, {})),
+        *(("stop", value) for value in ([1], ["a"] * 33, "a" * 257, {})),
         *[("tau_from", "end"), ("tau_from", [1]), ("vote", "best"), ("early_stop", "exact"), ("task", "code")],
         *[("temperature", -1), ("top_p", 0), ("max_tokens", 0), ("seed", 2**64), ("top_logprobs", 2)],
-        *[("frequency_penalty", 0.5), ("logit_bias", {"5": 1}), ("tools", [{"type": "function"}]), ("taus", 1)],
+        *[("frequency_penalty", 2.5), ("logit_bias", {"400": 1}), ("tools", [{"type": "function"}]), ("taus", 1)],
         *[("response_format", {"type": "json_object"}), ("echo", True), ("messages", [])],
         *[("add_special_tokens", True), ("reasoning_effort", "high"), ("n", 10**9), ("tau", "0.1:2:1e-12")],
         *[("tau", ["1" * 30_000, *["1"] * 4000]), ("tau", [1, True]), ("top_p", 10**400)],
-        *[("min_tokens", 1), ("stop_token_ids", [5]), ("skip_special_tokens", False), ("tool_choice", "required")],
+        *[("min_tokens", 3), ("stop_token_ids", [400]), ("skip_special_tokens", False), ("tool_choice", "required")],
+        *[("tau_until", "end"), ("tau_gain", [[1]]), ("tau_gate", -1), ("logit_bias", {"a": 1})],
     ],
     ids=lambda value: repr(value)[:24],
 )
@@ -48,10 +49,11 @@ def test_fields_that_ask_for_nothing_are_let_through(served):
     assert served.http.post("/v1/chat/completions", json=CHAT | fields).status_code == 200
 
 
-def test_a_client_cannot_name_a_file_of_the_servers(served, tmp_path):
-    (tmp_path / "map.json").write_text("[[1.0]]")
-    response = served.http.post("/v1/chat/completions", json=CHAT | {"tau": str(tmp_path / "map.json")})
-    assert error_of(response) == (400, "tau")
+@pytest.mark.parametrize("field", ["tau", "tau_gain"])
+def test_a_client_cannot_name_a_file_of_the_servers(served, tmp_path, field):
+    (tmp_path / "numbers.json").write_text("[1.0]")
+    response = served.http.post("/v1/chat/completions", json=CHAT | {field: str(tmp_path / "numbers.json")})
+    assert error_of(response) == (400, field)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from tests.server.conftest import serving
 from tests.tiny import load_reference
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.engine import EngineClient
-from thermo_engine.server import pacing, relay
+from thermo_engine.server import relay
 from thermo_engine.server.thinking import ThinkingSplitter
 
 IDS = {"return_token_ids": True}
@@ -185,8 +185,8 @@ def test_a_silent_vote_keeps_its_stream_alive(served, monkeypatch):
 
 @pytest.mark.parametrize(("seconds", "sizes"), [(0, [1] * 9), (1000, [1, 8])])
 def test_tokens_that_come_close_together_share_a_chunk(served, monkeypatch, seconds, sizes):
-    monkeypatch.setattr(pacing, "CHUNK_SECONDS", seconds)
-    monkeypatch.setattr(pacing, "SECONDS_PER_REQUEST", 0)
+    monkeypatch.setattr(relay, "CHUNK_SECONDS", seconds)
+    monkeypatch.setattr(relay, "SECONDS_PER_REQUEST", 0)
     chunks = served.complete(max_tokens=9, stream=True, extra=IDS | {"ignore_eos": True})
     assert [len(chunk.choices[0].token_ids) for chunk in chunks] == sizes
 

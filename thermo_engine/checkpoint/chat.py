@@ -1,9 +1,10 @@
 """Renders chat messages through a checkpoint's template. That is a foreign program, so it runs confined."""
 
+import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from thermo_engine.checkpoint.families import Thinking
 from thermo_engine.checkpoint.fields import one_line
@@ -12,12 +13,16 @@ from thermo_engine.errors import InputError
 from thermo_engine.tags import THINK_CLOSE, THINK_OPEN
 
 Messages = Sequence[Mapping[str, Any]]
+# Where a rendered chat ends: at the start of a new reply, after its last message, or inside that message.
+Ending = Literal["reply", "closed", "open"]
 
 # Templates skip a role that they do not know without a word, so no other is let through.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_REASONING = ("reasoning_content", "reasoning")  # A client sends either name, and a template reads either.
 _PROBE = [{"role": "user", "content": "Hello"}]
 # These texts cannot come from a template itself, so they show where it puts each part of a longer chat.
 _THOUGHT, _REPLY, _FOLLOW_UP = "thought7391", "reply7391", "followup7391"
+_FUNCTION, _END_OF_TEXT = "function7391", "end7391"
 _EMPTY_THINKING = f"{THINK_OPEN}\n\n{THINK_CLOSE}\n\n"
 
 TEMPLATE_SECONDS, TEMPLATE_BYTES = 5.0, 512 << 20
@@ -34,14 +39,18 @@ class ChatTemplate:
         self._special_tokens = special_tokens
         self._runs_away = False  # Even on the probe, so that it is not waited for again.
 
-    def render(self, messages: Messages, *, think: bool | None) -> str:
-        messages = _checked(messages)
+    def render(self, messages: Messages, *, think: bool | None, ending: Ending = "reply") -> str:
+        checked = _checked(messages)
+        if ending == "open":
+            return self._render_open(checked, think)
         try:
-            reply = self._ask(messages, think)
+            if any("tool_calls" in message for message in checked) and self._wants_calls_alone:
+                checked = [part for message in checked for part in _with_calls_alone(message)]
+            reply = self._ask(checked, think, add_generation_prompt=ending == "reply")
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"The messages are not plain JSON values ({one_line(error)}).") from None
         if reply and "text" in reply:
-            if think is False and self._leaves_thinking_to_model:
+            if think is False and ending == "reply" and self._leaves_thinking_to_model:
                 return reply["text"] + (self._empty_thinking or _EMPTY_THINKING)
             return reply["text"]
         limits = f"it needs more than {TEMPLATE_SECONDS:g} s or {TEMPLATE_BYTES >> 20} MiB"
@@ -60,6 +69,22 @@ class ChatTemplate:
     def writes_bos(self) -> bool:
         """Whether it opens with the `bos_token` variable, rather than with a turn marker that happens to be BOS."""
         return self._probe(think=None, bos_token="\0").startswith("\0")
+
+    def _render_open(self, messages: list[dict[str, Any]], think: bool | None) -> str:
+        """Cut where the last message's text ends. If the template trims that text, its final spaces go too."""
+        last = messages[-1] | {"content": f"{messages[-1]['content'] or ''}{_END_OF_TEXT} "}
+        text, found, rest = self.render([*messages[:-1], last], think=think, ending="closed").rpartition(_END_OF_TEXT)
+        if not found:
+            raise InputError("The model's chat template leaves out the last message, so it cannot be continued.")
+        return text if rest.startswith(" ") else text.rstrip()
+
+    @cached_property
+    def _wants_calls_alone(self) -> bool:
+        """Whether, like R1's, it writes a message's tool calls only if the message's content is null."""
+        call = {"type": "function", "function": {"name": _FUNCTION, "arguments": "{}"}}
+        turns = ({"role": "assistant", "content": content, "tool_calls": [call]} for content in (None, _REPLY))
+        alone, with_text = (_FUNCTION in self._probe([*_PROBE, turn], think=None) for turn in turns)
+        return alone and not with_text
 
     @cached_property
     def _thinking_in_prompt(self) -> Thinking:
@@ -95,11 +120,11 @@ class ChatTemplate:
         self._runs_away = reply is None
         return reply.get("text", "") if reply else ""
 
-    def _ask(self, messages: Messages, think: bool | None, **tokens: str) -> dict[str, str] | None:
+    def _ask(self, messages: Messages, think: bool | None, **more: object) -> dict[str, str] | None:
         variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
         if think is not None:  # Templates disagree on what a null means, and agree on an undefined name.
             variables["enable_thinking"] = think
-        request = {"template": self._text, "variables": {**self._special_tokens, **tokens, **variables}}
+        request = {"template": self._text, "variables": {**self._special_tokens, **variables, **more}}
         return None if self._runs_away else _RENDERER.ask(request)
 
 
@@ -112,8 +137,32 @@ def _checked(messages: object) -> list[dict[str, Any]]:
             raise InputError(f"Message {number} has no known `role`; use one of {', '.join(_ROLES)}.")
         role = "system" if role == "developer" else role
         others = {key: value for key, value in message.items() if value is not None}
-        checked.append(others | {"role": role, "content": _content(message, number)})
+        if not others.get("tool_calls"):  # Some templates take even an empty list for a turn of calls.
+            others.pop("tool_calls", None)
+        if reasoning := next(filter(None, map(message.get, _REASONING)), None):
+            others |= dict.fromkeys(_REASONING, reasoning)
+        content = "" if reasoning and message.get("content") is None else _content(message, number)
+        checked.append(others | {"role": role, "content": content})
     return checked
+
+
+def _with_calls_alone(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """A message's text, and then its tool calls as OpenAI writes them, with the arguments as JSON text."""
+    if not isinstance(message.get("tool_calls"), list | tuple):
+        return [message]
+    calls = []
+    for call in message["tool_calls"]:
+        if isinstance(call, Mapping) and isinstance(function := call.get("function"), Mapping):
+            arguments = function.get("arguments") or {}
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+            call = {"type": "function", **call, "function": {**function, "arguments": text}}
+        calls.append(call)
+    spoken = (
+        [{key: value for key, value in message.items() if key != "tool_calls"}]
+        if (message["content"] or "").strip()
+        else []
+    )
+    return [*spoken, message | {"content": None, "tool_calls": calls}]
 
 
 def _content(message: Mapping[str, Any], number: int) -> str | None:

@@ -7,7 +7,7 @@ from itertools import dropwhile
 import numpy as np
 from numpy.typing import NDArray
 
-from thermo_engine.checkpoint.chat import ChatTemplate, Messages
+from thermo_engine.checkpoint.chat import ChatTemplate, Ending, Messages
 from thermo_engine.checkpoint.fields import one_line
 from thermo_engine.checkpoint.stream import TextStream
 from thermo_engine.checkpoint.vocabulary import Vocabulary
@@ -78,11 +78,11 @@ class Tokenizer:
         ids = self.encode(text)
         return ids if self.bos_id is None else [self.bos_id, *dropwhile(lambda i: i == self.bos_id, ids)]
 
-    def render_chat(self, messages: Messages, *, think: bool | None = None) -> str:
+    def render_chat(self, messages: Messages, *, think: bool | None = None, ending: Ending = "reply") -> str:
         """The text to `encode`, up to where the reply starts. `think=None` leaves the model's own default."""
         if self.template is None:
             raise InputError("This model has no chat template; use --raw to send the prompt as plain text.")
-        return self.template.render(messages, think=think)
+        return self.template.render(messages, think=think, ending=ending)
 
     def end_of_turn_id(self) -> int | None:
         """The first added token that the template writes after an assistant's reply, if there is one."""

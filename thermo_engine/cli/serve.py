@@ -16,7 +16,7 @@ from thermo_engine.voting import VoteRule
 
 SERVER = "Server"
 _DEFAULTS = """tau tau_from n temperature top_p max_tokens think thinking_budget task vote theta beta low early_stop
-    early_stop_confidence speculate"""
+    early_stop_confidence speculate tau_until tau_gain tau_gate presence_penalty frequency_penalty min_tokens"""
 
 
 @flags.with_setup
@@ -34,10 +34,16 @@ def serve(
         str | None, flag(SWEEP, "Attention temperature, as for generate.", show_default="1, or 0.9:1.1:0.02 in a vote")
     ] = None,
     tau_from: flags.TauFromFlag = "decode",
+    tau_until: flags.TauUntilFlag = None,
+    tau_gain: flags.TauGainFlag = None,
+    tau_gate: flags.TauGateFlag = None,
     n: Annotated[int, flag(SWEEP, "Samples of each variant in a vote.", "-n")] = 1,
     temperature: Annotated[float, flag(flags.SAMPLING, "The sampling temperature. 0 is greedy.")] = 0.8,
     top_p: flags.TopPFlag = 0.95,
+    presence_penalty: flags.PresencePenaltyFlag = 0.0,
+    frequency_penalty: flags.FrequencyPenaltyFlag = 0.0,
     max_tokens: flags.MaxTokensFlag = None,
+    min_tokens: flags.MinTokensFlag = 0,
     think: flags.ThinkFlag = None,
     thinking_budget: flags.ThinkingBudgetFlag = None,
     task: flags.TaskFlag = "math",
@@ -54,20 +60,24 @@ def serve(
     The sweep, sampling, prompt and voting flags are the defaults for requests that leave those fields out.
     """
     from thermo_engine.api.job import make_jobs
-    from thermo_engine.api.sweeps import parse_taus
+    from thermo_engine.api.sweeps import parse_gains, parse_taus
     from thermo_engine.server.policy import Policy
 
     setup = flags.given(EngineConfig, context)
     if api_key is not None and not api_key.strip():
         raise InputError("--api-key is empty; give a key, or leave it out")
     defaults = {name: context.params[name] for name in _DEFAULTS.split()}
+    if tau is not None:  # Files are read once.
+        defaults["tau"] = parse_taus(tau)
+    if tau_gain is not None:
+        defaults["tau_gain"] = parse_gains(tau_gain, parse_taus(tau or 1.0))
     policy = Policy(
         model_name=served_model_name or model,
         api_key=api_key,
         max_body=parse_size(max_body, "--max-body"),
         max_traces=max_traces,
         max_requests=max_requests,
-        defaults=defaults | {"tau": None if tau is None else parse_taus(tau)},  # A file of maps is read once.
+        defaults=defaults,
     )
     plain = policy.options({})
     for options in (plain, policy.options({"vote": "difficulty"})) if n != 1 or early_stop != "off" else (plain,):

@@ -18,7 +18,7 @@ import numpy as np
 from thermo_engine.engine.batch import ScheduledStep
 from thermo_engine.engine.scheduler import Scheduler
 from thermo_engine.engine.sequence import Request, Sequence
-from thermo_engine.errors import ThermoError
+from thermo_engine.errors import SlowReader, ThermoError
 from thermo_engine.kernels.step import Floats, Indices
 
 
@@ -211,9 +211,7 @@ class EngineCore:
                 unread = inbox.sent_tokens - inbox.read_tokens
                 inbox.sent_tokens += sum(len(output.tokens) for output in outputs)
                 if unread > limit:
-                    error = ThermoError(
-                        f"more than {limit:,} tokens went unread, so the traces were ended; read faster"
-                    )
+                    error = SlowReader(f"more than {limit:,} tokens went unread, so the traces were ended; read faster")
                     self._fail(error, [each for each in self._unfinished if _inbox(each.request) is inbox])
 
     def _add(self, sequences: list[Sequence]) -> None:

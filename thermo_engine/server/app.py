@@ -1,22 +1,29 @@
 """The routes, and the checks that turn a request away before it costs the engine anything."""
 
+import asyncio
 import secrets
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import prometheus_client
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from thermo_engine.api.engine import EngineClient
-from thermo_engine.server.bodies import Body, ChatBody, CompletionBody
+from thermo_engine.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, JsonBody, TokenizeBody
+from thermo_engine.server.choices import detokenize, tokenize
 from thermo_engine.server.completion import Completion
 from thermo_engine.server.metrics import Metrics
-from thermo_engine.server.pacing import chunk_seconds
 from thermo_engine.server.policy import Policy
-from thermo_engine.server.refusals import Refusal
-from thermo_engine.server.relay import CLIENT_LEFT, Relay, refuse
+from thermo_engine.server.refusals import Refusal, as_refusal
+from thermo_engine.server.relay import CLIENT_LEFT, Relay, chunk_seconds, refuse
+
+UPLOAD_SECONDS = 60.0  # The longest pause within a request's body.
+
+B = TypeVar("B", bound=JsonBody)
 
 
 def make_app(engine: EngineClient, policy: Policy) -> FastAPI:
@@ -28,12 +35,16 @@ def make_app(engine: EngineClient, policy: Policy) -> FastAPI:
     v1.get("/models/{name:path}")(routes.model)
     app = FastAPI(openapi_url=None, exception_handlers={Refusal: _on_refusal, HTTPException: _on_no_route})
     app.include_router(v1)
+    for path, route in (("/tokenize", routes.tokenize), ("/detokenize", routes.detokenize)):
+        app.post(path, dependencies=[Depends(routes.check_key)])(route)
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
     return app
 
 
 class _Routes:
+    """The handlers, which share the count of open requests."""
+
     def __init__(self, engine: EngineClient, policy: Policy) -> None:
         self._engine, self._policy, self._metrics = engine, policy, Metrics(engine)
         self._started = int(time.time())
@@ -56,13 +67,21 @@ class _Routes:
     async def completions(self, request: Request) -> Response:
         return await self._complete(request, CompletionBody)
 
+    async def tokenize(self, request: Request) -> Response:
+        think = self._policy.defaults.get("think")
+        return await self._convert(request, TokenizeBody, lambda body: tokenize(self._engine.checkpoint, body, think))
+
+    async def detokenize(self, request: Request) -> Response:
+        return await self._convert(request, DetokenizeBody, lambda body: detokenize(self._engine.checkpoint, body))
+
     async def models(self) -> dict[str, Any]:
         return {"object": "list", "data": [await self.model(self._policy.model_name)]}
 
     async def model(self, name: str) -> dict[str, Any]:
         self._check_model(name)
         card = {"id": self._policy.model_name, "object": "model", "created": self._started, "owned_by": "thermo-engine"}
-        return card | {"max_model_len": self._engine.checkpoint.config.max_positions}
+        checkpoint = self._engine.checkpoint
+        return card | {"root": checkpoint.name, "max_model_len": checkpoint.config.max_positions}
 
     async def health(self) -> dict[str, str]:
         return {"status": "ok"}
@@ -71,13 +90,28 @@ class _Routes:
         text = prometheus_client.generate_latest(self._metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
+    async def _admit(self, request: Request, kind: type[B]) -> B:
+        body = kind.parse(await self._read(request))
+        self._check_model(body.model)
+        if self._open >= self._policy.max_requests:
+            message = f"the queue is full, at {self._policy.max_requests:,} requests; try again shortly"
+            raise Refusal(429, message, code="queue_full")
+        return body
+
+    async def _convert(self, request: Request, kind: type[B], convert: Callable[[B], dict[str, Any]]) -> Response:
+        """On another thread, since a long text would hold up every stream."""
+        body = await self._admit(request, kind)
+        self._open += 1
+        try:
+            return JSONResponse(await asyncio.to_thread(convert, body))
+        except Exception as error:
+            raise as_refusal(error, kind.model_fields) from None
+        finally:
+            self._open -= 1
+
     async def _complete(self, request: Request, kind: type[Body]) -> Response:
         try:
-            body = kind.parse(await self._read(request))
-            self._check_model(body.model)
-            if self._open >= self._policy.max_requests:
-                message = f"the queue is full, at {self._policy.max_requests:,} requests; try again shortly"
-                raise Refusal(429, message, code="queue_full")
+            body = await self._admit(request, kind)
         except Refusal as refusal:
             self._metrics.requests.labels(refusal.status).inc()
             raise
@@ -103,10 +137,13 @@ class _Routes:
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
         try:
-            async for chunk in request.stream():
+            chunks = request.stream()
+            while chunk := await asyncio.wait_for(anext(chunks), UPLOAD_SECONDS):
                 data += chunk
                 if len(data) > limit:
                     raise too_large
+        except TimeoutError:
+            raise Refusal(408, f"no more of the body came for {UPLOAD_SECONDS:g} s; send it again") from None
         except ClientDisconnect:
             raise Refusal(CLIENT_LEFT, "the client left") from None
         return bytes(data)

@@ -1,13 +1,15 @@
 """The request bodies. They check JSON types, and leave ranges to `Options`. A field that is not here is refused."""
 
+import codecs
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from thermo_engine.api.job import Prompt
 from thermo_engine.api.options import MAX_TOP_LOGPROBS
+from thermo_engine.checkpoint.chat import Ending
 from thermo_engine.server.refusals import Refusal
 
 MOST_STOPS, MOST_STOP_CHARACTERS = 32, 256  # Each is searched for after every token.
@@ -18,21 +20,16 @@ _NEUTRAL: dict[str, list[Any]] = {
     "bad_words": [[]],
     "best_of": [1],
     "continue_final_message": [False],
-    "frequency_penalty": [0],
     "function_call": ["none", "auto"],
     "functions": [[]],
     "include_stop_str_in_output": [False],
     "length_penalty": [1],
-    "logit_bias": [{}],
-    "min_tokens": [0],
     "modalities": [["text"]],
     "parallel_tool_calls": [False, True],
-    "presence_penalty": [0],
     "priority": [0],
     "response_format": [{"type": "text"}],
     "service_tier": ["auto", "default"],
     "skip_special_tokens": [True],
-    "stop_token_ids": [[]],
     "store": [False],
     "suffix": [""],
     "tool_choice": ["none", "auto"],  # There are never tools to choose from.
@@ -43,30 +40,104 @@ _NEUTRAL: dict[str, list[Any]] = {
 _SAME_AS_OPTIONS = {
     *("tau", "tau_from", "n", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens", "stop"),
     *("ignore_eos", "thinking_budget", "task", "vote", "early_stop", "early_stop_confidence", "speculate"),
+    *("tau_until", "tau_gain", "tau_gate", "presence_penalty", "frequency_penalty", "logit_bias"),
+    *("min_tokens", "stop_token_ids"),
 }
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class _Strict(BaseModel):
+    """Refuses unknown fields, and converts no value to another type."""
+
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
 
 class _StreamOptions(_Strict):
+    """The field `stream_options`."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
     include_obfuscation: Literal[False] | None = None
 
 
 class _TemplateOptions(_Strict):
+    """The field `chat_template_kwargs`."""
+
     enable_thinking: bool | None = None
 
 
-class Body(_Strict):
-    """What the two endpoints share."""
+class JsonBody(_Strict):
+    """What every request has."""
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            given = pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        except ValueError as error:
+            raise Refusal(400, f"the body is not JSON: {error}") from None
+        if not isinstance(given, dict):
+            raise Refusal(400, "the body must be a JSON object")
+        asked = {name: _whole(value) for name, value in given.items() if value is not None}
+        for name, value in list(asked.items()):
+            if name not in cls.model_fields and value in _NEUTRAL.get(name, ()):
+                del asked[name]
+        if "max_completion_tokens" in asked:
+            asked.pop("max_tokens", None)
+        try:
+            return cls.model_validate(asked)
+        except ValidationError as error:
+            fault = error.errors()[0]
+        param = ".".join(map(str, fault["loc"]))[:100]
+        if fault["type"] == "extra_forbidden":
+            raise Refusal(400, f"{param} is not supported; leave it out", param=param, code="unsupported_parameter")
+        raise Refusal(400, f"{param}: {fault['msg'].removeprefix('Value error, ')}", param=param)
+
+
+class _ChatFields(_Strict):
+    """How messages go through the chat template."""
+
+    chat_template_kwargs: _TemplateOptions = _TemplateOptions()
+    reasoning_effort: Literal["none"] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @property
+    def think(self) -> bool | None:
+        switch = self.chat_template_kwargs.enable_thinking
+        return False if switch is None and self.reasoning_effort == "none" else switch
+
+    @property
+    def ending(self) -> Ending:
+        if not self.continue_final_message:
+            return "reply" if self.add_generation_prompt else "closed"
+        if self.add_generation_prompt and "add_generation_prompt" in self.model_fields_set:
+            message = "continue_final_message and add_generation_prompt cannot both be true"
+            raise Refusal(400, message, param="continue_final_message")
+        return "open"
+
+
+class TokenizeBody(JsonBody, _ChatFields):
+    """Of /tokenize."""
+
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(JsonBody):
+    """Of /detokenize."""
+
+    tokens: list[int]
+
+
+class Body(JsonBody):
+    """What the two kinds of completion share."""
 
     chat: ClassVar[bool]
 
-    model: str | None = None
     # Labels for the client's own use. The prefix cache needs no key to find a prompt.
     user: str | None = None
     safety_identifier: str | None = None
@@ -82,40 +153,31 @@ class Body(_Strict):
     n: int | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     max_tokens: int | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     stop: Any = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, Any] | None = None
+    min_tokens: int | None = None
+    stop_token_ids: list[Any] | None = None
     ignore_eos: bool | None = None
     thinking_budget: int | None = None
 
     tau: Any = None
     tau_from: Any = None
+    tau_until: Any = None
+    tau_gain: Any = None
+    tau_gate: float | None = None
     task: str | None = None
     vote: str | None = None
     early_stop: str | None = None
     early_stop_confidence: float | None = None
     speculate: str | None = None
-
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        try:
-            given = pydantic_core.from_json(data, allow_inf_nan=False)
-        except ValueError as error:
-            raise Refusal(400, f"the body is not JSON: {error}") from None
-        if not isinstance(given, dict):
-            raise Refusal(400, "the body must be a JSON object")
-        asked = {name: value for name, value in given.items() if value not in [None, *_NEUTRAL.get(name, ())]}
-        try:
-            return cls.model_validate(asked)
-        except ValidationError as error:
-            fault = error.errors()[0]
-        param = ".".join(map(str, fault["loc"]))[:100]
-        if fault["type"] == "extra_forbidden":
-            raise Refusal(400, f"{param} is not supported; leave it out", param=param, code="unsupported_parameter")
-        raise Refusal(400, f"{param}: {fault['msg'].removeprefix('Value error, ')}", param=param)
 
     @property
     def top(self) -> int | None:
@@ -130,15 +192,19 @@ class Body(_Strict):
         asked = {name: getattr(self, name) for name in _SAME_AS_OPTIONS & self.model_fields_set}
         if self.seed is not None:
             asked["seed"] = self.seed % 2**64
+        if self.max_completion_tokens is not None:
+            asked["max_tokens"] = self.max_completion_tokens
         return asked | {"logprobs": self.top is not None, "top_logprobs": self.top or 0}
 
-    @field_validator("tau")
+    @field_validator("tau", "tau_gain")
     @classmethod
-    def _no_file(cls, tau: Any) -> Any:
+    def _no_file(cls, given: Any, info: ValidationInfo) -> Any:
         # `Options` would take other text for the name of a file, which is not for a client to choose.
-        if isinstance(tau, str) and not re.fullmatch(r"[0-9eE+\-.,: ]+", tau):
+        if isinstance(given, str) and not re.fullmatch(r"[0-9eE+\-.,: ]+", given):
+            if info.field_name == "tau_gain":
+                raise ValueError("give a list with a factor for each generated token, such as [1, 1, 0.5, 0]")
             raise ValueError('give a number, a list, a range such as "0.9:1.1:0.02", or maps as nested lists')
-        return tau
+        return given
 
     @field_validator("vote", mode="before")
     @classmethod
@@ -151,18 +217,17 @@ class Body(_Strict):
         stops = stop if isinstance(stop, list) else [stop]
         if len(stops) > MOST_STOPS or any(len(str(text)) > MOST_STOP_CHARACTERS for text in stops):
             raise ValueError(f"the limit is {MOST_STOPS} texts of {MOST_STOP_CHARACTERS} characters")
-        return stops
+        return [text for text in stops if text != ""]
 
 
-class ChatBody(Body):
+class ChatBody(Body, _ChatFields):
+    """Of /v1/chat/completions."""
+
     chat = True
 
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    chat_template_kwargs: _TemplateOptions = _TemplateOptions()
-    reasoning_effort: Literal["none"] | None = None
     add_special_tokens: Literal[False] | None = None  # The template writes them.
 
     @property
@@ -177,19 +242,12 @@ class ChatBody(Body):
             raise Refusal(400, "echo is supported only by /v1/completions", param="echo", code="unsupported_parameter")
         if self.top_logprobs and not self.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        asked = super().options()
-        if self.max_completion_tokens is not None:
-            if self.max_tokens not in (None, self.max_completion_tokens):
-                raise Refusal(400, "max_tokens and max_completion_tokens differ; give one", param="max_tokens")
-            asked["max_tokens"] = self.max_completion_tokens
-        if self.reasoning_effort == "none":
-            asked["think"] = False
-        if self.chat_template_kwargs.enable_thinking is not None:
-            asked["think"] = self.chat_template_kwargs.enable_thinking
-        return asked
+        return super().options() | ({} if self.think is None else {"think": self.think})
 
 
 class CompletionBody(Body):
+    """Of /v1/completions."""
+
     chat = False
 
     prompt: Any
@@ -210,5 +268,12 @@ class CompletionBody(Body):
     def options(self) -> dict[str, Any]:
         asked = super().options() | {"raw": True, "think": None}
         if self.echo and self.max_tokens == 0:  # Only the prompt is wanted, so its job will never run.
-            asked |= {"max_tokens": 1, "vote": asked.get("vote", "none")}
+            asked |= {"max_tokens": 1, "min_tokens": 0, "vote": asked.get("vote", "none")}
         return asked
+
+
+def _whole(value: Any, depth: int = 0) -> Any:
+    """JSON has one kind of number, and some clients write every one as 4.0. Token ids may be two lists deep."""
+    if isinstance(value, list) and depth < 2:
+        return [_whole(item, depth + 1) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**64 else value

@@ -1,13 +1,14 @@
-"""Writes traces as OpenAI's choices. A whole choice is a stream's choice with everything in its one part."""
+"""Writes traces as OpenAI's choices, and the replies of /tokenize and /detokenize as vLLM does."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from thermo_engine.api.job import Job
 from thermo_engine.api.results import Piece, Result, Trace
-from thermo_engine.checkpoint import Tokenizer
-from thermo_engine.server.bodies import Body
-from thermo_engine.server.thinking import ThinkingSplitter
+from thermo_engine.checkpoint import Checkpoint, Tokenizer
+from thermo_engine.server.bodies import Body, DetokenizeBody, TokenizeBody
+from thermo_engine.server.refusals import Refusal
+from thermo_engine.server.thinking import AnswerUnwrapper, ThinkingSplitter
 from thermo_engine.voting import Vote, VoteRule
 from thermo_engine.voting.count import enrol
 
@@ -16,6 +17,8 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 
 
 class Scored(NamedTuple):
+    """A token with its log-probability, and the likeliest tokens at its position."""
+
     token_id: int
     logprob: float | None  # None for a prompt's first token.
     top: list[tuple[int, float]]
@@ -23,17 +26,20 @@ class Scored(NamedTuple):
 
 @dataclass
 class Part:
-    """Some of one choice."""
+    """Some of one choice. A reply that is not streamed has everything in one part."""
 
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     scores: list[Scored] = field(default_factory=list)
     finish_reason: str | None = None
     vote: Vote | None = None
+    gated: list[int] | None = None  # Of the whole trace, in its last part.
+    scored_under: float | None = None  # For an echoed prompt: the τ that its scores were computed with.
 
     @classmethod
     def of_pieces(cls, pieces: list[Piece]) -> "Part":
-        part = cls(finish_reason=pieces[-1].trace.finish_reason if pieces[-1].trace else None)
+        ended = pieces[-1].trace
+        part = cls(finish_reason=ended.finish_reason, gated=ended.gated) if ended else cls()
         for piece in pieces:
             part.text += piece.text
             if piece.token_id is not None:
@@ -45,7 +51,7 @@ class Part:
     def of_trace(cls, trace: Trace, vote: Vote | None) -> "Part":
         tops = trace.top_logprobs or [[] for _ in trace.token_ids]
         scores = list(map(Scored, trace.token_ids, trace.logprobs or [], tops))
-        return cls(trace.text, trace.token_ids, scores, trace.finish_reason, vote)
+        return cls(trace.text, trace.token_ids, scores, trace.finish_reason, vote, trace.gated)
 
 
 def winner(result: Result, rule: VoteRule) -> int:
@@ -64,10 +70,13 @@ def winner(result: Result, rule: VoteRule) -> int:
 class Choice:
     """One choice, across its parts. `echo` is the prompt, if that is to come first."""
 
-    def __init__(self, body: Body, tokenizer: Tokenizer, job: Job, index: int, tau: float, echo: Part) -> None:
+    def __init__(self, body: Body, checkpoint: Checkpoint, job: Job, index: int, tau: float, echo: Part) -> None:
+        tokenizer = checkpoint.tokenizer
         self._body, self._tokenizer, self._job, self._index, self._tau = body, tokenizer, job, index, tau
         self._echo: Part | None = echo  # None once the first part is out.
         self._splitter = ThinkingSplitter(job.starts_in_thinking)
+        # From any other model, the tags are text that the client has asked for.
+        self._unwrapper = AnswerUnwrapper() if checkpoint.config.family == "hunyuan" else None
         self._text, self._offset = tokenizer.stream(() if body.echo else job.tokens), 0
 
     def write(self, part: Part) -> Json:
@@ -86,12 +95,18 @@ class Choice:
                 choice["prompt_token_ids"] = self._job.tokens
         if echo:
             choice["tau"] = self._tau
+        if echo and echo.scored_under is not None:
+            choice["prompt_tau"] = echo.scored_under
+        if part.gated is not None:
+            choice["gated"] = part.gated
         if vote := part.vote:
             choice["vote"] = vote.to_dict() | {"tally": list(map(vars, vote.tally)), "unanswered": vote.unanswered}
         return choice
 
     def _message(self, part: Part, *, first: bool) -> Json:
         thinking, answer = self._splitter.push(part.text, last=part.finish_reason is not None)
+        if self._unwrapper:
+            answer = self._unwrapper.push(answer, last=part.finish_reason is not None)
         message: Json = {"role": "assistant"} if first else {}
         if not self._body.stream:
             message["refusal"] = None
@@ -126,12 +141,46 @@ class Choice:
         }
 
     def _name(self, token_id: int) -> str:
-        spelling = self._tokenizer.spell(token_id)
-        try:
-            return spelling.decode() or f"token_id:{token_id}"
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+        return _token_name(self._tokenizer, token_id)
+
+
+def _token_name(tokenizer: Tokenizer, token_id: int) -> str:
+    spelling = tokenizer.spell(token_id)
+    try:
+        return spelling.decode() or f"token_id:{token_id}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
 def _finite(logprob: float | None) -> float | None:
     return logprob if logprob is None or logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
+
+
+def tokenize(checkpoint: Checkpoint, body: TokenizeBody, usual_think: bool | None) -> dict[str, Any]:
+    """The ids that a completion of the same prompt or messages would start from. They may be too many for it."""
+    tokenizer = checkpoint.tokenizer
+    if (body.prompt is None) == (body.messages is None):
+        raise Refusal(400, "give either prompt or messages", param="prompt")
+    if body.messages is None:
+        text, adds_bos = body.prompt or "", body.add_special_tokens is not False
+    else:
+        think = usual_think if body.think is None else body.think
+        text, adds_bos = (
+            tokenizer.render_chat(body.messages, think=think, ending=body.ending),
+            body.add_special_tokens is True,
+        )
+    tokens = tokenizer.encode_raw(text) if adds_bos else tokenizer.encode(text)
+    names = [_token_name(tokenizer, token) for token in tokens] if body.return_token_strs else None
+    return {
+        "count": len(tokens),
+        "max_model_len": checkpoint.config.max_positions,
+        "tokens": tokens,
+        "token_strs": names,
+    }
+
+
+def detokenize(checkpoint: Checkpoint, body: DetokenizeBody) -> dict[str, Any]:
+    if unknown := [token for token in body.tokens if not 0 <= token < checkpoint.config.vocab]:
+        message = f"tokens must be ids from 0 to {checkpoint.config.vocab - 1}, not {str(unknown[0])[:40]}"
+        raise Refusal(400, message, param="tokens")
+    return {"prompt": checkpoint.tokenizer.decode_all(body.tokens)}

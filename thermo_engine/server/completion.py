@@ -4,21 +4,28 @@ import contextlib
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from thermo_engine import Piece, Result
 from thermo_engine.api.engine import EngineClient
-from thermo_engine.api.job import Job, Prompt, Variant, make_jobs
+from thermo_engine.api.job import Job, Prompt, Variant, make_jobs, reseed_repeats
 from thermo_engine.api.launcher import SweepLauncher
-from thermo_engine.server.bodies import Body
+from thermo_engine.api.options import Options
+from thermo_engine.evaluation.manifest import SCHEDULE
+from thermo_engine.server.bodies import Body, ChatBody
 from thermo_engine.server.choices import Choice, Json, Part, Scored, winner
 from thermo_engine.server.metrics import Metrics
 from thermo_engine.server.policy import Policy
 from thermo_engine.server.refusals import Refusal
+from thermo_engine.tags import is_thinking
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.
+MAX_UNREAD_TOKENS = 65_536  # A stream whose client is this far behind has its traces ended.
 
 
 class Completion:
+    """One request's work. Call `prepare`, and then read `objects`."""
+
     def __init__(
         self, engine: EngineClient, policy: Policy, metrics: Metrics, pace: Callable[[], float], body: Body
     ) -> None:
@@ -45,10 +52,17 @@ class Completion:
         if options.rule and self.body.max_tokens == 0:
             raise Refusal(400, "a vote needs max_tokens of at least 1", param="vote")
         self._prompts = prompts
-        if self.body.add_special_tokens is False:  # Token ids get no BOS.
-            prompts = [self._tokenizer.encode(each) if isinstance(each, str) else each for each in prompts]
-        self._jobs = make_jobs(self._engine.checkpoint, {str(i): p for i, p in enumerate(prompts)}, options)
+        if isinstance(self.body, ChatBody):
+            self._jobs = [replace(self._chat_job(self.body, options), stops_after_thinking=True)]
+        else:
+            if self.body.add_special_tokens is False:  # Token ids get no BOS.
+                prompts = [self._tokenizer.encode(each) if isinstance(each, str) else each for each in prompts]
+            self._jobs = make_jobs(self._engine.checkpoint, {str(i): p for i, p in enumerate(prompts)}, options)
+            if options.seed_was_drawn:
+                self._jobs = reseed_repeats(self._jobs)
         self._launcher = self._engine.launcher(self._jobs)
+        if self.body.stream:
+            self._launcher.inbox.max_unread_tokens = MAX_UNREAD_TOKENS
 
     def cancel(self) -> None:
         """From any thread."""
@@ -63,6 +77,8 @@ class Completion:
         id = ("chatcmpl-" if body.chat else "cmpl-") + uuid.uuid4().hex
         head = {"id": id, "object": kind, "created": int(time.time()), "model": self._policy.model_name}
         settings = {name: self._engine.settings[name] for name in ("backend", "dtype")}
+        optional = {"adapter": self._engine.settings["adapter"]} | {name: getattr(options, name) for name in SCHEDULE}
+        settings |= {name: value for name, value in optional.items() if value is not None}
         once: Json = {"settings": settings | {"seed": options.seed, "tau_from": options.tau_from}}
         self._metrics.prompt_tokens.inc(self._usage()["prompt_tokens"])
         if not body.stream:
@@ -75,6 +91,16 @@ class Completion:
             once = {}
         if with_usage:
             yield head | {"choices": [], "usage": self._usage()}
+
+    def _chat_job(self, body: ChatBody, options: Options) -> Job:
+        checkpoint = self._engine.checkpoint
+        if body.ending == "reply":
+            return make_jobs(checkpoint, {"0": body.messages}, options)[0]
+        text = self._tokenizer.render_chat(body.messages, think=options.think, ending=body.ending)
+        (job,) = make_jobs(checkpoint, {"0": self._tokenizer.encode(text)}, replace(options, think=None))
+        # Only the message that goes on can leave the thinking open. A tag in an earlier one is just text.
+        goes_on = body.ending == "open" and is_thinking(str(body.messages[-1].get("content")), False)
+        return replace(job, opens_thinking=job.opens_thinking or goes_on)
 
     def _choices(self) -> Iterator[Json]:
         options = self._jobs[0].options
@@ -117,12 +143,15 @@ class Completion:
     def _choice(self, job: Job, trace: int) -> Choice:
         options, echo = job.options, Part()
         variant = job.variants[trace // options.n]
+        prompt_tau = variant.mean if options.tau_from == "prompt" else 1.0
         if self.body.echo:
             prompt = self._prompts[int(job.id)]
             echo.text = prompt if isinstance(prompt, str) else self._tokenizer.decode(job.tokens)
-            echo.scores = self._score_prompt(job, variant) if options.logprobs and not self.cancelled else []
+            if self.body.top is not None and not self.cancelled:
+                echo.scores, echo.scored_under = self._score_prompt(job, variant), prompt_tau
         index = int(job.id) if options.rule else int(job.id) * options.traces + trace
-        return Choice(self.body, self._tokenizer, job, index, variant.mean, echo)
+        tau = prompt_tau if self.body.max_tokens == 0 else variant.mean  # With no reply, only the prompt felt a τ.
+        return Choice(self.body, self._engine.checkpoint, job, index, tau, echo)
 
     def _score_prompt(self, job: Job, variant: Variant) -> list[Scored]:
         # Unless τ starts within the prompt, every variant scores it alike.

@@ -1,13 +1,17 @@
 """The socket, and uvicorn on it."""
 
+import asyncio
 import ipaddress
 import socket
 from collections.abc import Callable
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 
 from thermo_engine.errors import InputError
+
+STALL_SECONDS = 3.0  # While the server stops: how long a client may take to finish its upload, or go without reading.
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -46,3 +50,21 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        dropping = asyncio.create_task(self._drop_stalled())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            dropping.cancel()
+
+    async def _drop_stalled(self) -> None:
+        """uvicorn would wait for ever on a client that does not finish its request, or does not read its reply."""
+        while True:
+            connections: list[Any] = list(self.server_state.connections)
+            unsent = {each: each.transport.get_write_buffer_size() for each in connections}
+            await asyncio.sleep(STALL_SECONDS)
+            for each in filter(self.server_state.connections.__contains__, connections):
+                is_uploading = each.cycle and each.cycle.more_body
+                if is_uploading or 0 < unsent[each] == each.transport.get_write_buffer_size():
+                    each.transport.abort()

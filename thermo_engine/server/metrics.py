@@ -13,6 +13,8 @@ _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
 
 
 class Metrics(Collector):
+    """The server's counters, and the engine's load at the time of each scrape."""
+
     def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
         self.registry = registry = CollectorRegistry()

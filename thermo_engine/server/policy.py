@@ -9,6 +9,8 @@ from thermo_engine.api.options import Options
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
+    """The settings of one server, from the flags of `serve`."""
+
     model_name: str
     max_body: int  # Bytes.
     max_traces: int  # Of one request, over all its prompts.
@@ -23,4 +25,6 @@ class Policy:
             defaults = {"tau": 1.0} | defaults | {"n": 1, "early_stop": "off"}
         if "tau" in asked:
             defaults.pop("low", None)  # It counts the τ of the default sweep.
+        if "max_tokens" in asked and "min_tokens" in defaults:  # A default must not make a short request fail.
+            defaults["min_tokens"] = max(min(defaults["min_tokens"], asked["max_tokens"]), 0)
         return Options(**{**defaults, **asked})

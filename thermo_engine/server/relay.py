@@ -17,9 +17,14 @@ from thermo_engine.server.refusals import Refusal, as_refusal
 CLIENT_LEFT = 499  # nginx's status for it. It is counted, never sent.
 KEEP_ALIVE_SECONDS = 10  # A vote is silent for long enough that clients and proxies would hang up.
 
+MAX_UNSENT_BYTES = 1 << 20  # Past this, the request's thread waits for its client, and tokens queue in its inbox.
+
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _COMMENT = b": working\n\n"
 _encode = json.JSONEncoder(separators=(",", ":")).encode
+
+CHUNK_SECONDS = 0.025
+SECONDS_PER_REQUEST, MOST_SECONDS = 0.006, 0.4  # A busy server waits longer, so its rate of chunks stays level.
 
 
 def refuse(refusal: Refusal) -> Response:
@@ -33,6 +38,7 @@ class Relay(Response):
         super().__init__()
         self._completion, self._on_end = completion, on_end
         self._mail: asyncio.Queue[bytes | Response | None] = asyncio.Queue()  # Events or a whole reply, then None.
+        self._unsent, self._sent = 0, threading.Condition()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()
@@ -59,19 +65,25 @@ class Relay(Response):
         finally:
             for task in tasks:
                 task.cancel()
-            self._completion.cancel()
+            self._cancel()
             self._on_end(self.status_code)
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self.status_code = CLIENT_LEFT
+        self._cancel()
+
+    def _cancel(self) -> None:
         self._completion.cancel()
+        with self._sent:
+            self._sent.notify()
 
     async def _keep_alive(self) -> None:
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
-            self._mail.put_nowait(_COMMENT)
+            if self._mail.empty():
+                self._mail.put_nowait(_COMMENT)
 
     async def _send_events(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -82,6 +94,9 @@ class Relay(Response):
             more = None not in letters
             events = b"".join(letter for letter in letters if isinstance(letter, bytes))
             await send({"type": "http.response.body", "body": events, "more_body": more})
+            with self._sent:
+                self._unsent = max(self._unsent - len(events), 0)
+                self._sent.notify()
 
     def _work(self, post: Callable[[bytes | Response | None], None]) -> None:
         completion, streaming = self._completion, False
@@ -90,7 +105,11 @@ class Relay(Response):
             if streaming := completion.body.stream:
                 post(b"")  # The status can go out.
                 for chunk in completion.objects():
-                    post(_event(chunk))
+                    with self._sent:
+                        self._sent.wait_for(lambda: self._unsent < MAX_UNSENT_BYTES or completion.cancelled)
+                        self._unsent += len(event := _event(chunk))
+                    if not completion.cancelled:
+                        post(event)
                 post(b"data: [DONE]\n\n")
             else:
                 (reply,) = completion.objects()
@@ -107,3 +126,8 @@ class Relay(Response):
 
 def _event(data: dict[str, Any]) -> bytes:
     return f"data: {_encode(data)}\n\n".encode()
+
+
+def chunk_seconds(open_requests: int) -> float:
+    """How often a request hears from the engine. Waking its thread and sending a chunk take time from the steps."""
+    return max(CHUNK_SECONDS, min(SECONDS_PER_REQUEST * open_requests, MOST_SECONDS))

@@ -1,8 +1,12 @@
 """Parts a reply's thinking from its answer, as the text arrives."""
 
+import re
 from typing import Literal
 
 from thermo_engine.tags import THINK_CLOSE, THINK_OPEN
+
+_ANSWER_OPEN, _ANSWER_CLOSE = "<answer>", "</answer>"
+_ANSWER_TAG = re.compile(f"({_ANSWER_OPEN}|{_ANSWER_CLOSE})")
 
 
 class ThinkingSplitter:
@@ -41,3 +45,24 @@ class ThinkingSplitter:
             text = text.lstrip("\n")
             self._after_tag = not text
         return text
+
+
+class AnswerUnwrapper:
+    """Drops the tags that Hunyuan writes around every answer, and the line breaks inside them, as the text arrives."""
+
+    def __init__(self) -> None:
+        self._after_tag = False
+        self._held = ""  # What may yet turn out to be a tag, or the line breaks before one.
+
+    def push(self, text: str, *, last: bool) -> str:
+        parts, certain = _ANSWER_TAG.split(self._held + text), ""
+        for before, tag in zip(parts[:-1:2], parts[1::2], strict=True):
+            before = before.lstrip("\n") if self._after_tag else before
+            certain += before.rstrip("\n") if tag == _ANSWER_CLOSE else before
+            self._after_tag = True
+        rest = parts[-1].lstrip("\n") if self._after_tag else parts[-1]
+        tags = (_ANSWER_OPEN, _ANSWER_CLOSE)
+        begun = max(size for tag in tags for size in range(len(tag)) if rest.endswith(tag[:size]))
+        end = len(rest) if last else len(rest[: len(rest) - begun].rstrip("\n"))
+        self._after_tag, self._held = self._after_tag and not end, rest[end:]
+        return certain + rest[:end]
