@@ -14,10 +14,11 @@ from typing import Any, get_args
 from bench.peers.workers.protocol import TAU_GRID
 from bench.record import read_record, write_record
 from thermo_engine import Engine
+from thermo_engine.answers import Equivalence, is_correct
 from thermo_engine.evaluation.benchmarks import load_problems
-from thermo_engine.evaluation.problems import Problem
+from thermo_engine.evaluation.manifest import Problem
 from thermo_engine.kernels.machine import cpu_name, usable_cores
-from thermo_engine.voting import EarlyStop, Equivalence, is_correct
+from thermo_engine.voting import EarlyStop
 
 STOPS: tuple[EarlyStop, ...] = get_args(EarlyStop)
 

@@ -19,12 +19,13 @@ from bench.drafting import replay_drafter
 from bench.recorded import read_problems
 from bench.simulation import Device, Recording, SimulatedEngine, Totals
 from bench.voting import GRID
+from thermo_engine.answers import Equivalence
 from thermo_engine.checkpoint import Checkpoint, open_checkpoint
 from thermo_engine.engine.costs import CostModel
 from thermo_engine.engine.runner import WORKING_BYTES
 from thermo_engine.kernels.gpu.backend import TritonBackend
-from thermo_engine.tables import read_rows
-from thermo_engine.voting import EarlyStop, Election, Equivalence, VoteRule
+from thermo_engine.readers import read_rows
+from thermo_engine.voting import EarlyStop, VoteRule, VoteTracker
 
 MODEL, SAMPLES, PROMPT_TOKENS = "Qwen3-1.7B", 10, 128
 TAUS = [tau for tau in GRID for _ in range(SAMPLES)]
@@ -92,13 +93,13 @@ def simulate(
     for call in calls:
         results = engine.generate(call, prompt_tokens, tau=GRID, n=SAMPLES, max_tokens=most, early_stop=early_stop)
         for recording, result in zip(call, results, strict=True):
-            election = Election(TAUS, [*range(SAMPLES)] * len(GRID), VoteRule(), equivalence, early_stop)
-            used = election.replay({index: answer for index, (_, answer) in enumerate(recording)})
+            tracker = VoteTracker(TAUS, [*range(SAMPLES)] * len(GRID), VoteRule(), equivalence, early_stop)
+            used = tracker.replay({index: answer for index, (_, answer) in enumerate(recording)})
             tokens += sum(length for length, _ in recording)
             replayed += sum(recording[index][0] for index in used)
             assert result.vote
-            if result.vote.answer != election.vote().answer:
-                raise AssertionError(f"the batch voted {result.vote.answer!r}, the replay {election.vote().answer!r}")
+            if result.vote.answer != tracker.vote().answer:
+                raise AssertionError(f"the batch voted {result.vote.answer!r}, the replay {tracker.vote().answer!r}")
     return Figures(engine.totals, tokens, replayed)
 
 

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from thermo_engine.answers import Equivalence
 from thermo_engine.api.job import Job, make_jobs
 from thermo_engine.api.launcher import SweepLauncher, SweepState, busy_traces
 from thermo_engine.api.options import Options
@@ -23,7 +24,6 @@ from thermo_engine.engine.costs import CostModel
 from thermo_engine.engine.pages import PagePool
 from thermo_engine.engine.scheduler import Scheduler
 from thermo_engine.kernels.step import Floats, Indices, SlotArrays
-from thermo_engine.voting import Equivalence
 
 Recording = Sequence[tuple[int, str | None]]  # Each trace's length and answer, in the order of `Result.traces`.
 _END, _FIRST_ANSWER = 0, 1 << 16  # Token ids. Each trace's last before the end is one that spells its answer.

@@ -22,7 +22,7 @@ from bench.replay import replay
 from thermo_engine import Engine, Result
 from thermo_engine.engine.batch import ScheduledStep
 from thermo_engine.kernels.machine import cpu_name
-from thermo_engine.tables import read_prompts
+from thermo_engine.readers import read_prompts
 
 QWEN_VOCAB = 151_936
 L1_TRACES, L1_GIVEN, L1_NEW = 4, 4096, 512

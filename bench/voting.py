@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from thermo_engine.tables import Row, TraceRow, read_rows
-from thermo_engine.voting import EarlyStop, Election, Equivalence, VoteRule, is_correct
+from thermo_engine.answers import Equivalence, is_correct
+from thermo_engine.readers import Row, TraceRow, read_rows
+from thermo_engine.voting import EarlyStop, VoteRule, VoteTracker
 
 WORKED_SOLUTIONS = ("aime2025_r1_qwq", "math500_r1_qwq", "math_qwen_8x", "gsm8k_gpt3")
 GRID = [round(0.9 + 0.02 * step, 2) for step in range(11)]
@@ -77,15 +78,15 @@ def savings(
             drawn = range(n) if seed is None else rng.sample(range(len(recorded)), n)
             taus = [GRID[index * len(GRID) // n] for index in range(n)]
             answers = {index: None if recorded[at] == "ERR" else recorded[at] for index, at in enumerate(drawn)}
-            full = Election(taus, range(n), VoteRule(), equivalence)
+            full = VoteTracker(taus, range(n), VoteRule(), equivalence)
             full.replay(answers)
             for early_stop, saving in results.items():
-                election = Election(taus, range(n), VoteRule(stop_confidence=confidence), equivalence, early_stop)
-                saving.tokens_used += sum(tokens[drawn[index]] for index in election.replay(answers))
+                tracker = VoteTracker(taus, range(n), VoteRule(stop_confidence=confidence), equivalence, early_stop)
+                saving.tokens_used += sum(tokens[drawn[index]] for index in tracker.replay(answers))
                 saving.tokens += sum(tokens[at] for at in drawn)
                 saving.votes += 1
-                saving.same_answer += election.vote().answer == full.vote().answer
-                saving.correct += is_correct(election.vote().answer, row.answer("gold") or "", equivalence)
+                saving.same_answer += tracker.vote().answer == full.vote().answer
+                saving.correct += is_correct(tracker.vote().answer, row.answer("gold") or "", equivalence)
     return results
 
 

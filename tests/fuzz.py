@@ -12,13 +12,13 @@ if __name__ == "__main__":
     import atheris
 
 with atheris.instrument_imports(include=["thermo_engine"]) if __name__ == "__main__" else nullcontext():
-    from thermo_engine.analysis.specimens import from_file
+    from thermo_engine.analysis.records import from_file
+    from thermo_engine.answers import Equivalence, extract_answer, is_correct
+    from thermo_engine.answers.extraction import TASKS
     from thermo_engine.api.checks import parse_size
     from thermo_engine.api.sweeps import MAX_TAU, MAX_VALUES, MIN_TAU, parse_taus, parse_temperatures
     from thermo_engine.errors import InputError
-    from thermo_engine.tables import read_problems, read_prompts
-    from thermo_engine.voting import Equivalence, extract_answer, is_correct
-    from thermo_engine.voting.extraction import TASKS
+    from thermo_engine.readers import read_problems, read_prompts
 
 _FOLDER = tempfile.TemporaryDirectory()
 _SUFFIXES = [".csv", ".jsonl", ".json", ".txt", ""]

@@ -8,10 +8,10 @@ import thermo_engine
 ROOT = Path(thermo_engine.__file__).parent
 # Each part may import from the rows above its own.
 LAYERS = [
-    {"errors", "models", "tags"},
-    {"confined", "extras", "outputs"},
-    {"checkpoint", "voting"},
-    {"kernels", "tables"},
+    {"errors", "models", "thinking"},
+    {"limited_process", "outputs"},
+    {"answers", "checkpoint"},
+    {"kernels", "readers", "voting"},
     {"engine"},
     {"api"},
     {"benchmark", "workers"},
@@ -45,7 +45,7 @@ def test_the_scheduler_and_the_votes_hold_no_tensors():
     scheduling = [
         ROOT / "engine" / f"{name}.py" for name in ("core", "scheduler", "admission", "batch", "sequence", "pages")
     ]
-    for file in [*scheduling, *ROOT.glob("voting/*.py")]:
+    for file in [*scheduling, *ROOT.glob("voting/*.py"), *ROOT.glob("answers/*.py")]:
         assert "torch" not in set(imports(file)), file
 
 

@@ -44,7 +44,7 @@ def _write_random(alias: str, folder: Path) -> None:
 
     from thermo_engine.checkpoint import open_checkpoint
     from thermo_engine.checkpoint.families import find_known
-    from thermo_engine.checkpoint.random_tensors import RandomTensors
+    from thermo_engine.checkpoint.tensors import RandomTensors
     from thermo_engine.checkpoint.weights import HEAD, tensor_shapes
 
     known, config = find_known(alias), open_checkpoint(alias, random_weights=True).config

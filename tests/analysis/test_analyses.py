@@ -15,10 +15,10 @@ from tests.analysis.endpoint import endpoint
 from tests.scripted import script_replies
 from tests.tiny import load_reference, make_checkpoint
 from thermo_engine import Engine, InputError, Report, analyze, evaluate
-from thermo_engine.analysis.inquiry import Inquiry
+from thermo_engine.analysis.config import AnalysisConfig
+from thermo_engine.analysis.context import AnalysisContext
 from thermo_engine.analysis.quality import repetition, safe_range
-from thermo_engine.analysis.specimens import from_file
-from thermo_engine.analysis.study import Study
+from thermo_engine.analysis.records import from_file
 from thermo_engine.analysis.summaries import correlation_over_units, moments
 from thermo_engine.checkpoint import open_checkpoint
 from thermo_engine.cli import app
@@ -176,8 +176,8 @@ def test_a_runs_file_of_traces_stands_for_the_run(run):
 def test_a_benchmarks_name_may_also_be_the_out_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "gsm8k").mkdir()
-    with Study(Inquiry(kind="cts", source="gsm8k", out="gsm8k", tau=1), print) as study:
-        assert study.folder.is_dir()
+    with AnalysisContext(AnalysisConfig(kind="cts", source="gsm8k", out="gsm8k", tau=1), print) as context:
+        assert context.folder.is_dir()
 
 
 def test_cts_holds_the_other_setting_nearest_its_usual_value_and_says_so(tmp_path):

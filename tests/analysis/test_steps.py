@@ -3,7 +3,7 @@ import json
 import pytest
 
 from thermo_engine import analyze
-from thermo_engine.analysis.steps import continuations
+from thermo_engine.analysis.cts import continuations
 
 
 @pytest.mark.parametrize(

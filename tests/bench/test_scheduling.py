@@ -6,9 +6,9 @@ import pytest
 
 from bench.scheduling import MODEL, card, read_recordings, simulate
 from bench.simulation import Device, SimulatedEngine
+from thermo_engine.answers import Equivalence
 from thermo_engine.checkpoint import open_checkpoint
 from thermo_engine.engine.costs import CostModel
-from thermo_engine.voting import Equivalence
 
 CHECKPOINT = open_checkpoint(MODEL, random_weights=True)
 COSTS = CostModel(weights=100.0, cached_token=0.0, row=1.0, row_and_key=0.0)

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.tiny import FAMILIES, load_reference, make_checkpoint
-from thermo_engine.checkpoint import open_checkpoint, stored_tensors
+from thermo_engine.checkpoint import open_checkpoint
 from thermo_engine.errors import InputError
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -58,7 +58,7 @@ def test_a_tied_checkpoint_that_stores_a_head_is_untied_only_if_it_differs(check
         tensors[HEAD] = tensors[EMBEDDING].clone()
         tensors[HEAD][-1, -1] += differs
 
-    monkeypatch.setattr(stored_tensors, "_COMPARED_AT_ONCE", 96 * 7)
+    monkeypatch.setattr("thermo_engine.checkpoint.tensors._COMPARED_AT_ONCE", 96 * 7)
     folder = rewrite(checkpoint_folder(), store_head)
     assert same(open_checkpoint(folder).weights.head(), load_reference(folder).lm_head.weight if differs else None)
 

@@ -22,7 +22,7 @@ SMALL = ["--prompt-tokens=20", "--max-tokens=4", "--tau=0.9,1.1", "-n2", "--repe
 @pytest.fixture(autouse=True)
 def short_ceilings(monkeypatch):
     monkeypatch.setattr("thermo_engine.benchmark.ceilings._BURSTS", 1)
-    monkeypatch.setattr("thermo_engine.benchmark.ceilings._MOST_BYTES", 1 << 20)
+    monkeypatch.setattr("thermo_engine.benchmark.ceilings._MAX_BYTES", 1 << 20)
 
 
 def bench(tiny, *flags):

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from tests.evaluation.conftest import command  # noqa: F401
 from tests.evaluation.simulated import sums, write_run
 from thermo_engine import InputError, evaluate
-from thermo_engine.analysis.specimens import from_file
+from thermo_engine.analysis.records import from_file
 from thermo_engine.evaluation.benchmarks import load_problems
-from thermo_engine.tables import Row, read_problems
+from thermo_engine.readers import Row, read_problems
 
 FILES = Path(__file__).parents[1] / "cases/files"
 OWN = ["id=key", "prompt=item.body", "gold=meta.target"]
@@ -188,7 +188,7 @@ def test_vote_grade_and_analyze_read_the_same_samples(run, tmp_path, kind):
     graded = [(record["id"], record["answer"], record["correct"]) for record in run("grade", file)[1]]
     assert [correct for _, _, correct in graded] == [False, True, False, True, False, True, True]
     assert [(p.id, trace.answer) for p in read_problems(file) for trace in p.traces] == [row[:2] for row in graded]
-    assert [specimen.id for specimen in from_file(file)[0]] == [row[0] for row in graded]
+    assert [record.id for record in from_file(file)[0]] == [row[0] for row in graded]
 
 
 def test_only_a_last_line_that_was_cut_short_is_forgiven(run, tmp_path):

@@ -55,7 +55,7 @@ def test_the_page_shows_markup_as_text_in_a_browser(folder, report, browse, tmp_
 
 def test_a_large_run_shares_the_pages_room_among_its_problems(report, tmp_path, monkeypatch):
     folder = write_run(tmp_path / "run", sums(10), noisy(0, words=2000), methods=["rs"], n=2)
-    monkeypatch.setattr(page, "MOST_CHARACTERS", 200_000)
+    monkeypatch.setattr(page, "MAX_CHARACTERS", 200_000)
     report(folder, "--html", tmp_path / "page.html")
     sizes = [len(packed) for packed in re.findall('data-packed="([^"]*)"', (tmp_path / "page.html").read_text())]
     assert len(sizes) == 10

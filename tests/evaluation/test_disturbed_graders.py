@@ -5,10 +5,10 @@ import json
 import pytest
 
 from tests.evaluation.simulated import sums, write_run
-from thermo_engine import confined
-from thermo_engine.confined import Confined
+from thermo_engine import limited_process
 from thermo_engine.evaluation import sandbox as limits
 from thermo_engine.evaluation.sandbox import Sandbox
+from thermo_engine.limited_process import LimitedProcess
 
 PROGRAM = """
 import os, signal, time
@@ -38,10 +38,10 @@ def answer(request):
     ids=["starved", "endless", "killed", "stuck", "killed twice"],
 )
 def test_a_confined_process_is_limited_by_cpu_time_and_tried_again(tmp_path, monkeypatch, fault, reply, attempts):
-    monkeypatch.setattr(confined, "STALL_LIMIT", 1.0 if "signal" in fault else 60.0)
+    monkeypatch.setattr(limited_process, "STALL_LIMIT", 1.0 if "signal" in fault else 60.0)
     (program := tmp_path / "program.py").write_text(PROGRAM)
     request = {"log": str(tmp_path / "log"), "faults": 0, "signal": "SIGKILL", "sleep": 0, "spin": False} | fault
-    worker = Confined(program, seconds=0.2, memory=1 << 30)
+    worker = LimitedProcess(program, seconds=0.2, memory=1 << 30)
     assert (worker.ask(request), len((tmp_path / "log").read_text())) == (reply, attempts)
     worker.close()
 
@@ -70,7 +70,7 @@ def test_what_could_not_be_graded_is_counted_and_can_be_graded_again(command, tm
     problem = sums(1)[0] | {"gold": "8"}
     write_run(tmp_path / "run", [problem], lambda *_: r"\boxed{2^3}", taus=[0.9, 1.1])
     with monkeypatch.context() as patch:
-        patch.setattr(Confined, "ask", lambda *_: None)
+        patch.setattr(LimitedProcess, "ask", lambda *_: None)
         assert "could not be evaluated" in command("vote", file)[2]
         _, out, errors = command("grade", file, "--json")
         verdicts = [(row["correct"], row.get("ungraded")) for row in map(json.loads, out.splitlines())]

@@ -10,8 +10,7 @@ from tests.checkpoint.test_adapter import write_adapter
 from tests.evaluation.test_running import lines, rows, run  # noqa: F401
 from tests.tiny import load_reference
 from thermo_engine import Engine, InputError, Report, evaluate
-from thermo_engine.evaluation.folder import RunFolder
-from thermo_engine.evaluation.writer import RunWriter
+from thermo_engine.evaluation.folder import RunFolder, RunWriter
 
 SUMS = [{"question": f"What is {i} + 1?", "answer": i + 1} for i in range(4)]
 SMALL = {"n": 2, "max_tokens": 8, "seed": 3}

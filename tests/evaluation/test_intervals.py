@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from thermo_engine.evaluation.report import intervals
-from thermo_engine.evaluation.report.votes import cross_validated
+from thermo_engine.evaluation.report.outcomes import cross_validated
 
 
 def coverage(problems, traces, runs):

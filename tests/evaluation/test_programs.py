@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from tests.scripted import script_replies
 from thermo_engine import InputError, Report, evaluate
 from thermo_engine.evaluation import sandbox as limits
-from thermo_engine.evaluation.code_blocks import extract_code
-from thermo_engine.evaluation.problems import CodeTest
-from thermo_engine.evaluation.programs import passes_all
+from thermo_engine.evaluation.manifest import CodeTest
+from thermo_engine.evaluation.programs import extract_code, passes_all
 from thermo_engine.evaluation.sandbox import Sandbox
 
 STUB = 'import math\n\ndef double(x):\n    """Twice x."""\n'

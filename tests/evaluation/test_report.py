@@ -6,7 +6,8 @@ import pytest
 
 from tests.evaluation.simulated import noisy, sums, write_run
 from thermo_engine import Report
-from thermo_engine.voting import Election, Equivalence, VoteRule, extract_answer
+from thermo_engine.answers import Equivalence, extract_answer
+from thermo_engine.voting import VoteRule, VoteTracker
 
 
 @pytest.fixture(scope="module")
@@ -52,9 +53,9 @@ def test_every_theta_and_beta_votes_as_an_election_does(tables, traces):
         for cell in cells.itertuples():
             right = 0
             for taus, samples, answers, gold in problems:
-                election = Election(taus, samples, VoteRule("difficulty", cell.theta, cell.beta), equivalence)
-                election.replay(dict(enumerate(answers)))
-                right += float(election.vote().answer) == gold
+                tracker = VoteTracker(taus, samples, VoteRule("difficulty", cell.theta, cell.beta), equivalence)
+                tracker.replay(dict(enumerate(answers)))
+                right += float(tracker.vote().answer) == gold
             assert cell.accuracy == right / 40
 
 

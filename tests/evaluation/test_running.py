@@ -12,8 +12,7 @@ import pandas
 import pytest
 
 from thermo_engine import Engine, InputError, Report, ThermoError, evaluate
-from thermo_engine.evaluation.folder import RunFolder
-from thermo_engine.evaluation.writer import RunWriter
+from thermo_engine.evaluation.folder import RunFolder, RunWriter
 
 SMALL = {"tau": [0.9, 1.0, 1.1], "n": 2, "max_tokens": 8, "seed": 3, "threads": 1, "device": "cpu"}
 STORED = Path(__file__).with_name("run_v1")
@@ -158,9 +157,9 @@ def test_a_torn_last_line_is_made_again_and_a_damaged_one_is_named(run):
     assert Report(folder).runs[0]["problems"] == 4
 
 
-def _evaluate(arguments, options, most_bytes=None):
-    if most_bytes:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
+def _evaluate(arguments, options, max_bytes=None):
+    if max_bytes:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (max_bytes, max_bytes))
     try:
         evaluate(*arguments, **options)
     except ThermoError as error:
@@ -173,9 +172,9 @@ def start(tiny, problems, tmp_path):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["thermo_engine.api.engine", __name__])
 
-    def start(most_bytes=None, **options):
+    def start(max_bytes=None, **options):
         options = SMALL | {"out": tmp_path / "broken"} | options
-        process = context.Process(target=_evaluate, args=((problems, tiny("llama")), options, most_bytes))
+        process = context.Process(target=_evaluate, args=((problems, tiny("llama")), options, max_bytes))
         process.start()
         return process
 
@@ -202,8 +201,8 @@ def test_twenty_kills_lose_and_double_nothing(run, start, tmp_path):
 
 def test_a_disk_that_fills_stops_the_run_cleanly(run, start, tmp_path):
     whole = lines(run())
-    for most_bytes in (100, 4000, 9000):  # In the first file written, and twice in the middle of a trace.
-        process = start(most_bytes)
+    for max_bytes in (100, 4000, 9000):  # In the first file written, and twice in the middle of a trace.
+        process = start(max_bytes)
         process.join()
         assert process.exitcode == 7
         assert set(lines(tmp_path / "broken")) < set(whole)

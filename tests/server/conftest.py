@@ -9,8 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.engine import EngineClient
-from thermo_engine.server import hosting
-from thermo_engine.server.app import make_app
+from thermo_engine.server.app import Server, bind, make_app, url_of
 from thermo_engine.server.policy import Policy
 
 
@@ -46,12 +45,12 @@ class Served:
 def serving(engine, **policy):
     limits = {"model_name": "tiny", "max_body": 1 << 16, "max_traces": 256, "max_requests": 256}
     ready = threading.Event()
-    with hosting.bind("127.0.0.1", 0) as listener:
-        server = hosting.Server(make_app(engine, Policy(**limits | policy)), ready.set)
+    with bind("127.0.0.1", 0) as listener:
+        server = Server(make_app(engine, Policy(**limits | policy)), ready.set)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         assert ready.wait(30)
-        served = Served(hosting.url_of(listener), policy.get("api_key"))
+        served = Served(url_of(listener), policy.get("api_key"))
         try:
             yield served
         finally:

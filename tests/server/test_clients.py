@@ -17,8 +17,9 @@ from tests.server.test_load import begin
 from tests.server.test_refusals import JSON, error_of
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.engine import EngineClient
-from thermo_engine.server import app, completion, hosting, relay
-from thermo_engine.server.thinking import AnswerUnwrapper
+from thermo_engine.server import app, completion
+from thermo_engine.server import response as responding
+from thermo_engine.server.choices import AnswerUnwrapper
 
 IDS = {"return_token_ids": True}
 USER = {"role": "user", "content": "Hi"}
@@ -157,7 +158,7 @@ def test_echoed_scores_are_labelled_with_the_tau_that_they_felt(served, tau_from
 
 def test_a_client_that_stops_reading_has_its_traces_ended(served, monkeypatch):
     monkeypatch.setattr(completion, "MAX_UNREAD_TOKENS", 2000)
-    monkeypatch.setattr(relay, "MAX_UNSENT_BYTES", 1000)
+    monkeypatch.setattr(responding, "MAX_UNSENT_BYTES", 1000)
     before = served.metric("generated_tokens_total")
     with contextlib.closing(begin(served, stream=True, n=64, logprobs=20)) as connection:
         served.wait_for("running_traces", 64)
@@ -182,7 +183,7 @@ def test_a_stalled_upload_times_out(served, monkeypatch):
 
 
 def test_stalled_clients_do_not_block_a_shutdown(engine, monkeypatch):
-    monkeypatch.setattr(hosting, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(app, "STALL_SECONDS", 0.2)
     with serving(engine) as served:
         upload, unread = stalled_upload(served), begin(served, stream=True, n=32, logprobs=20)
         served.wait_for("running_traces", 32)

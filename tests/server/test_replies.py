@@ -17,8 +17,8 @@ from tests.server.conftest import serving
 from tests.tiny import load_reference
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.engine import EngineClient
-from thermo_engine.server import relay
-from thermo_engine.server.thinking import ThinkingSplitter
+from thermo_engine.server import response as responding
+from thermo_engine.server.choices import ThinkingSplitter
 
 IDS = {"return_token_ids": True}
 PROMPT = [7, 90, 200, 31, 44, 120, 9]
@@ -175,7 +175,7 @@ def test_the_servers_defaults_give_a_plain_client_the_method(engine, monkeypatch
 
 
 def test_a_silent_vote_keeps_its_stream_alive(served, monkeypatch):
-    monkeypatch.setattr(relay, "KEEP_ALIVE_SECONDS", 0.001)
+    monkeypatch.setattr(responding, "KEEP_ALIVE_SECONDS", 0.001)
     body = {"prompt": "Hi", "stream": True, "vote": True, "max_tokens": 100, "ignore_eos": True}
     events = served.http.post("/v1/completions", json=body).text.split("\n\n")
     chunk, done = (event for event in events if event.startswith("data: "))
@@ -185,8 +185,8 @@ def test_a_silent_vote_keeps_its_stream_alive(served, monkeypatch):
 
 @pytest.mark.parametrize(("seconds", "sizes"), [(0, [1] * 9), (1000, [1, 8])])
 def test_tokens_that_come_close_together_share_a_chunk(served, monkeypatch, seconds, sizes):
-    monkeypatch.setattr(relay, "CHUNK_SECONDS", seconds)
-    monkeypatch.setattr(relay, "SECONDS_PER_REQUEST", 0)
+    monkeypatch.setattr(responding, "CHUNK_SECONDS", seconds)
+    monkeypatch.setattr(responding, "SECONDS_PER_REQUEST", 0)
     chunks = served.complete(max_tokens=9, stream=True, extra=IDS | {"ignore_eos": True})
     assert [len(chunk.choices[0].token_ids) for chunk in chunks] == sizes
 

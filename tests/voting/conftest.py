@@ -1,6 +1,6 @@
 import pytest
 
-from thermo_engine.voting import Equivalence
+from thermo_engine.answers import Equivalence
 
 
 @pytest.fixture(scope="package")

@@ -4,14 +4,14 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from thermo_engine.analysis.config import AnalysisConfig, Kind
+from thermo_engine.analysis.context import AnalysisContext, Watcher
 from thermo_engine.analysis.cts import analyze_cts
 from thermo_engine.analysis.entropy import analyze_entropy
 from thermo_engine.analysis.fork import analyze_fork
-from thermo_engine.analysis.inquiry import Inquiry, Kind
 from thermo_engine.analysis.quality import analyze_quality
-from thermo_engine.analysis.study import Study, Watcher
 from thermo_engine.evaluation.analyses import Analysis, check_room
-from thermo_engine.evaluation.report.analysis_charts import draw_analysis
+from thermo_engine.evaluation.report.charts import draw_analysis
 
 _ANALYSES = {"entropy": analyze_entropy, "quality": analyze_quality, "cts": analyze_cts, "fork": analyze_fork}
 
@@ -21,12 +21,12 @@ def analyze(kind: Kind, source: str | os.PathLike[str] | None = None, **options:
 
     The options mirror the flags of `thermo-engine analyze`.
     """
-    return run_analysis(Inquiry(kind=kind, source=source, **options), lambda *_: None)
+    return run_analysis(AnalysisConfig(kind=kind, source=source, **options), lambda *_: None)
 
 
-def run_analysis(inquiry: Inquiry, watch: Watcher) -> Analysis:
-    with Study(inquiry, watch) as study:
-        if not inquiry.overwrite:
-            check_room(study.out, inquiry.kind)
-        analysis = _ANALYSES[inquiry.kind](study)
-        return replace(analysis, figure=draw_analysis(analysis, "png")).save(study.out, overwrite=inquiry.overwrite)
+def run_analysis(config: AnalysisConfig, watch: Watcher) -> Analysis:
+    with AnalysisContext(config, watch) as context:
+        if not config.overwrite:
+            check_room(context.out, config.kind)
+        analysis = _ANALYSES[config.kind](context)
+        return replace(analysis, figure=draw_analysis(analysis, "png")).save(context.out, overwrite=config.overwrite)

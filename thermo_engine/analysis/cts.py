@@ -1,15 +1,60 @@
 """`analyze cts`: how often a step of reasoning goes on from the last, rather than turning back on it."""
 
+import re
 from typing import Any
 
 import numpy as np
 
+from thermo_engine.analysis.context import AnalysisContext
 from thermo_engine.analysis.judge import Judge
-from thermo_engine.analysis.specimens import varying
-from thermo_engine.analysis.steps import continuations
-from thermo_engine.analysis.study import Study
+from thermo_engine.analysis.records import varying
 from thermo_engine.analysis.summaries import columns, mean_over_prompts
 from thermo_engine.evaluation.analyses import Analysis
+from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
+
+_LEAD_IN = (
+    r"(?:(?:but|and|so|oh|ah|ok|okay|well|now|then|just to be (?:sure|safe)|to be (?:sure|safe))\b[\s,.:…-]*){0,3}"
+)
+_CUES = (
+    r"wait|hold on|hang on|hm+|uh+|oops|actually|alternatively|however|instead|maybe|perhaps|no(?=[,.!])"
+    r"|on (?:second thought|the other hand)|another (?:way|approach|idea|method|thought)"
+    r"|is (?:that|this) (?:right|correct)"
+    r"|(?:that|this) (?:can't|cannot|doesn't|does not|isn't|is not) (?:be |seem |look )?(?:right|correct)"
+    r"|i(?:'m| am) (?:not sure|confused)|i (?:made|must have made|think i made) (?:a mistake|an error)"
+    r"|(?:let me|let's|let us|i should|i need to) (?:just )?"
+    r"(?:double[- ]check|check|verify|confirm|make sure|re-?(?:check|consider|think|examine|calculate|do)"
+    r"|try (?:another|again|a different))"
+)
+_TURN = re.compile(
+    rf"[\W_]*(?:{_LEAD_IN}(?:{_CUES})\b|but\b|等等|不对|但是|不过|或者|也许|嗯|让我再|换个|换一种)", re.IGNORECASE
+)
+_NO_WORDS = re.compile(r"\s*(?:\\\[|\$\$|\\begin|[\W\d_]*$)")
+
+
+def split_steps(text: str) -> list[str]:
+    """Paragraphs, or failing those lines, or sentences. A formula on its own belongs to the step before it.
+
+    Of a trace that thinks, only the thinking counts: what follows is a summary.
+    """
+    thinking, _, reply = text.partition(THINK_CLOSE)
+    text = thinking.replace(THINK_OPEN, "").strip() or reply.strip()
+    steps: list[str] = []
+    for separator in (r"\n\s*\n", r"\n", r"(?<=[.!?])\s+|(?<=[。！？])"):
+        steps = []
+        for part in filter(str.strip, re.split(separator, text)):
+            if steps and _NO_WORDS.match(part):
+                steps[-1] += f"\n{part}"
+            else:
+                steps.append(part.strip())
+        if len(steps) > 1:
+            break
+    return steps
+
+
+def continuations(text: str) -> list[bool]:
+    """For each step after the first, whether it goes on from the one before."""
+    return [not _TURN.match(step[:200].replace("’", "'")) for step in split_steps(text)[1:]]
+
 
 TAUS, TEMPERATURES = "0.8:1.2:0.1", "0.4:1.2:0.2"
 
@@ -30,16 +75,16 @@ Give only a JSON object whose key "steps" holds a list. Each item has the keys "
 and "relation"."""
 
 
-def analyze_cts(study: Study) -> Analysis:
-    inquiry = study.inquiry
-    judge = Judge(study) if inquiry.judge else None
-    temperatures = TEMPERATURES if inquiry.temperature is None else inquiry.temperature
-    found = study.specimens((TAUS if inquiry.tau is None else inquiry.tau, 0.8), (1, temperatures))
+def analyze_cts(context: AnalysisContext) -> Analysis:
+    config = context.config
+    judge = Judge(context) if config.judge else None
+    temperatures = TEMPERATURES if config.temperature is None else config.temperature
+    found = context.traces((TAUS if config.tau is None else config.tau, 0.8), (1, temperatures))
     if judge:
-        verdicts = judge.ask([_QUESTION.format(text=specimen.text) for specimen in found], read_steps)
+        verdicts = judge.ask([_QUESTION.format(text=record.text) for record in found], read_steps)
         labels, method = verdicts.values, verdicts.note
     else:
-        labels = [continuations(specimen.text) for specimen in found]
+        labels = [continuations(record.text) for record in found]
         method = "This is a cue-word estimate, from how each paragraph opens. With --judge, a model labels the steps."
     scores = [sum(pairs) / len(pairs) if pairs else None for pairs in labels]
 
@@ -61,7 +106,7 @@ def analyze_cts(study: Study) -> Analysis:
     overall = f"The mean is {np.mean(scored):.3f}." if scored else "None has a score."
     return Analysis(
         kind="cts",
-        settings=study.settings() | {"judge": judge.name if judge else None},
+        settings=context.settings() | {"judge": judge.name if judge else None},
         summary=[
             f"{len(found)} traces, of which {labels.count([])} have one step and so no score. {overall}",
             method,
@@ -70,8 +115,8 @@ def analyze_cts(study: Study) -> Analysis:
         tables=tables,
         data={
             "traces": [
-                specimen.label() | {"steps": None if pairs is None else len(pairs) + 1, "cts": score}
-                for specimen, pairs, score in zip(found, labels, scores, strict=True)
+                record.label() | {"steps": None if pairs is None else len(pairs) + 1, "cts": score}
+                for record, pairs, score in zip(found, labels, scores, strict=True)
             ],
             "scores": [{"by": by, "value": value, "cts": own} for by in samples for value, own in samples[by].items()],
         },

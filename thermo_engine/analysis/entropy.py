@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from thermo_engine.analysis import pages
-from thermo_engine.analysis.study import Study
+from thermo_engine.analysis.context import AnalysisContext
 from thermo_engine.analysis.summaries import Floats, columns, correlation, correlation_over_units, moments
 from thermo_engine.api.options import ATTENTION_TOP
 from thermo_engine.errors import InputError
@@ -18,28 +18,28 @@ FORKING_SHARE = 0.2  # A token forks the reasoning if its decoding entropy is in
 FORKING_TOKENS, SHOWN_TRACES = 15, 5
 
 
-def analyze_entropy(study: Study) -> Analysis:
-    inquiry, top = study.inquiry, study.inquiry.attention_top or ATTENTION_TOP
-    found = study.specimens(
-        (1 if inquiry.tau is None else inquiry.tau, 0.8 if inquiry.temperature is None else inquiry.temperature)
+def analyze_entropy(context: AnalysisContext) -> Analysis:
+    config, top = context.config, context.config.attention_top or ATTENTION_TOP
+    found = context.traces(
+        (1 if config.tau is None else config.tau, 0.8 if config.temperature is None else config.temperature)
     )
-    if any(specimen.is_scheduled and (specimen.tau_map or specimen.tau != 1) for specimen in found):
+    if any(record.is_scheduled and (record.tau_map or record.tau != 1) for record in found):
         raise InputError(
             "these traces' τ changed from token to token, and analyze entropy applies one τ throughout; "
             "give --entropy to eval or generate, which stores the entropies as they were"
         )
     traces: list[dict[str, Any]] = []
     by_head: Any = 0
-    for specimen, (prompt, reply, tau, start) in study.each("Measuring", [(s, study.tokens(s)) for s in found]):
+    for record, (prompt, reply, tau, start) in context.each("Measuring", [(s, context.tokens(s)) for s in found]):
         if not reply:
             continue
-        measured = study.engine.scorer.entropies(prompt + reply[:-1], tau, start, top)
+        measured = context.engine.scorer.entropies(prompt + reply[:-1], tau, start, top)
         decoding, attention = (each[len(prompt) - 1 :].double().numpy() for each in measured)
         if np.isfinite(decoding).all() and np.isfinite(attention).all():
             by_head = by_head + moments(decoding, attention)
-            stream = study.checkpoint.tokenizer.stream(prompt)
+            stream = context.checkpoint.tokenizer.stream(prompt)
             entropies = {"decoding_entropy": decoding, "attention_entropy": attention.mean((1, 2))}
-            traces.append(specimen.label() | {"pieces": [*map(stream.push, reply)]} | entropies)
+            traces.append(record.label() | {"pieces": [*map(stream.push, reply)]} | entropies)
     if not traces:
         raise InputError("no trace has a token that the model predicts; give longer texts")
 
@@ -88,7 +88,7 @@ def analyze_entropy(study: Study) -> Analysis:
     ]
     return Analysis(
         kind="entropy",
-        settings=study.settings() | {"attention_top": top},
+        settings=context.settings() | {"attention_top": top},
         summary=summary,
         tables={"groups": groups, "forking_tokens": forking},
         data={"correlation": [columns("tokens", estimate) | {"groups": across}], "heads": heads, "traces": traces},

@@ -3,43 +3,43 @@
 from itertools import zip_longest
 
 from thermo_engine.analysis import pages
-from thermo_engine.analysis.study import Study
+from thermo_engine.analysis.context import AnalysisContext
+from thermo_engine.answers import extract_answer
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.analyses import Analysis
-from thermo_engine.tags import is_thinking
-from thermo_engine.voting import extract_answer
+from thermo_engine.thinking import is_thinking
 
 TAUS = (0.8, 0.9, 1, 1.1, 1.2)
 _SHOWN_CHARACTERS = 60
 
 
-def analyze_fork(study: Study) -> Analysis:
-    inquiry = study.inquiry
-    temperature = 0.8 if inquiry.temperature is None else inquiry.temperature
-    found = study.specimens((1, temperature))
-    own = [specimen for specimen in found if specimen.id == found[0].id]
-    specimen = min(own, key=lambda s: (s.tau_map is not None, abs(s.tau - 1), abs((s.temperature or 0.8) - 0.8)))
-    prompt, reply, *_ = study.tokens(specimen)
+def analyze_fork(context: AnalysisContext) -> Analysis:
+    config = context.config
+    temperature = 0.8 if config.temperature is None else config.temperature
+    found = context.traces((1, temperature))
+    own = [record for record in found if record.id == found[0].id]
+    record = min(own, key=lambda s: (s.tau_map is not None, abs(s.tau - 1), abs((s.temperature or 0.8) - 0.8)))
+    prompt, reply, *_ = context.tokens(record)
     if not reply:
         raise InputError("the trace has no token that the model predicts; give a longer text")
-    if (inquiry.at or 0) >= len(reply):
+    if (config.at or 0) >= len(reply):
         raise InputError(f"the trace has {len(reply)} tokens, so --at must be below that")
-    at = inquiry.at
+    at = config.at
     if at is None:  # The least sure token of the first half, which leaves room to diverge.
-        at = int(study.engine.scorer.entropies(prompt + reply[: len(reply) // 2])[0][len(prompt) - 1 :].argmax())
+        at = int(context.engine.scorer.entropies(prompt + reply[: len(reply) // 2])[0][len(prompt) - 1 :].argmax())
 
-    shaping = {name: inquiry.shaping[name] for name in ("top_p", "max_tokens", "seed")}
-    tau = TAUS if inquiry.tau is None else inquiry.tau
+    shaping = {name: config.shaping[name] for name in ("top_p", "max_tokens", "seed")}
+    tau = TAUS if config.tau is None else config.tau
     options = {"tau": tau, "temperature": temperature, "paired": True, "decoding_entropy": True, "vote": "none"}
-    traces = study.engine.generate(prompt + reply[:at], **options, **shaping).traces
+    traces = context.engine.generate(prompt + reply[:at], **options, **shaping).traces
     base = min(traces, key=lambda trace: abs(trace.tau - 1))
-    tokenizer, branches = study.checkpoint.tokenizer, []
+    tokenizer, branches = context.checkpoint.tokenizer, []
     shared = "".join(map(tokenizer.stream(prompt).push, reply[:at]))
     thinking = is_thinking(tokenizer.decode(prompt), False)
     for trace in traces:
         # From the whole reply, since its thinking, or its answer, may have begun before the fork.
         answer = extract_answer(
-            shared + trace.text, study.task, thinking=thinking, truncated=trace.finish_reason != "stop"
+            shared + trace.text, context.task, thinking=thinking, truncated=trace.finish_reason != "stop"
         )
         pairs = enumerate(zip_longest(trace.token_ids, base.token_ids))
         parts_at = next((index for index, (ours, theirs) in pairs if ours != theirs), None)
@@ -58,9 +58,9 @@ def analyze_fork(study: Study) -> Analysis:
     ]
     return Analysis(
         kind="fork",
-        settings=study.settings() | {"id": specimen.id, "at": at, "tau_from": "decode"},
+        settings=context.settings() | {"id": record.id, "at": at, "tau_from": "decode"},
         summary=[
-            f"Prompt {specimen.id}'s trace is continued from its token {at}, after {shared[-_SHOWN_CHARACTERS:]!r}.",
+            f"Prompt {record.id}'s trace is continued from its token {at}, after {shared[-_SHOWN_CHARACTERS:]!r}.",
             f"{parted} of {len(branches) - 1} other continuations part from that of τ = {base.tau:g}.",
         ],
         tables={"branches": rows},

@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlsplit
 
-from thermo_engine.analysis.study import Study
+from thermo_engine.analysis.context import AnalysisContext
 from thermo_engine.api.job import make_jobs
 from thermo_engine.api.options import Options
 from thermo_engine.api.results import Result
 from thermo_engine.checkpoint import open_checkpoint
-from thermo_engine.errors import InputError, ThermoError
-from thermo_engine.extras import needs_extra
-from thermo_engine.tags import THINK_CLOSE, THINK_OPEN
+from thermo_engine.errors import InputError, ThermoError, needs_extra
+from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
 
 CACHE_VERSION = 1
 CONCURRENCY = 8
@@ -27,7 +26,7 @@ RETRIES = 5  # By the client, with back-off, after a 429, a 5xx, a time-out or a
 EMPTY_TRIES = 3
 LOCAL_TOKENS = 8192  # Enough to label some 400 steps.
 TIMEOUT_SECONDS = 600.0
-_MOST_OBJECTS = 200  # In one reply, that are tried as its verdict.
+_MAX_OBJECTS = 200  # In one reply, that are tried as its verdict.
 
 T = TypeVar("T")
 Replies = Iterator[tuple[str, str | None]]  # Each question with its reply, or None, as they come.
@@ -44,10 +43,10 @@ class Verdicts(Generic[T]):
 class Judge:
     """A model that labels traces, at an endpoint or in this engine. Its replies are kept on disk."""
 
-    def __init__(self, study: Study) -> None:
+    def __init__(self, context: AnalysisContext) -> None:
         """Whatever can be refused is refused here, before any trace is made."""
-        self._study, self._cache = study, study.folder / "judge.jsonl"
-        self.model, url = study.inquiry.judge or "", study.inquiry.judge_url
+        self._study, self._cache = context, context.folder / "judge.jsonl"
+        self.model, url = context.config.judge or "", context.config.judge_url
         self.name, self._client, self._last_failure = self.model, None, ""
         if url is None:
             try:
@@ -143,7 +142,7 @@ class Judge:
                 yield question, None
         from thermo_engine.api.engine import EngineClient  # Imports torch, which takes seconds.
 
-        with EngineClient(self._checkpoint, self._study.inquiry) as engine, engine.run(jobs) as stream:
+        with EngineClient(self._checkpoint, self._study.config) as engine, engine.run(jobs) as stream:
             for event in stream:
                 if isinstance(event, Result):
                     opening = THINK_OPEN if self._checkpoint.thinking == "always" else ""
@@ -165,7 +164,7 @@ def read_verdict(reply: str, read: Callable[[dict[str, Any]], T | None]) -> T | 
     """From the last JSON object that holds one, whatever prose or fences surround it. Thinking does not count."""
     text = reply.rpartition(THINK_CLOSE)[2].partition(THINK_OPEN)[0]
     decoder, verdict, at = json.JSONDecoder(strict=False), None, 0
-    for _ in range(_MOST_OBJECTS):
+    for _ in range(_MAX_OBJECTS):
         if not (opening := re.compile(r'\{\s*"').search(text, at)):
             break
         try:

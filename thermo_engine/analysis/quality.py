@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from thermo_engine.analysis.context import AnalysisContext
 from thermo_engine.analysis.judge import Judge
-from thermo_engine.analysis.specimens import Specimen, varying
-from thermo_engine.analysis.study import Study
+from thermo_engine.analysis.records import TraceRecord, varying
 from thermo_engine.analysis.summaries import columns, mean_over_prompts
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.analyses import Analysis
@@ -38,21 +38,21 @@ Choose one level:
 Give only a JSON object whose key "score" holds the level's number."""
 
 
-def analyze_quality(study: Study) -> Analysis:
-    inquiry = study.inquiry
-    judge = Judge(study) if inquiry.judge else None
-    found = study.specimens(
-        (TAUS if inquiry.tau is None else inquiry.tau, 0.8 if inquiry.temperature is None else inquiry.temperature)
+def analyze_quality(context: AnalysisContext) -> Analysis:
+    config = context.config
+    judge = Judge(context) if config.judge else None
+    found = context.traces(
+        (TAUS if config.tau is None else config.tau, 0.8 if config.temperature is None else config.temperature)
     )
     found = [found[index] for indices in varying(found, "tau", "temperature").values() for index in indices]
     if not found:
         raise InputError("analyze quality compares plain values of τ, and these traces all have maps")
-    traces = [specimen.label() | _measures(study, specimen) for specimen in study.each("Scoring", found)]
+    traces = [record.label() | _measures(context, record) for record in context.each("Scoring", found)]
     if all(trace["surprise"] is None for trace in traces):
         raise InputError("no trace has a token that the model predicts; give longer texts")
-    verdicts = judge.ask([_question(specimen) for specimen in found], read_score) if judge else None
-    for index, (trace, specimen) in enumerate(zip(traces, found, strict=True)):
-        trace |= {"score": verdicts.values[index] if verdicts else None, "text": specimen.text}
+    verdicts = judge.ask([_question(record) for record in found], read_score) if judge else None
+    for index, (trace, record) in enumerate(zip(traces, found, strict=True)):
+        trace |= {"score": verdicts.values[index] if verdicts else None, "text": record.text}
 
     rows = []
     for tau, indices in varying(found, "tau", "temperature").items():
@@ -63,7 +63,7 @@ def analyze_quality(study: Study) -> Analysis:
             row |= columns("score", mean_over_prompts(ids, scores, 1, 4)) | {"missing": scores.count(None)}
         row |= columns("repetition", mean_over_prompts(ids, [trace["repetition"] for trace in own]))
         surprise = mean_over_prompts(
-            ids, [trace["surprise"] for trace in own], 0, math.log(study.checkpoint.config.vocab)
+            ids, [trace["surprise"] for trace in own], 0, math.log(context.checkpoint.config.vocab)
         )
         rows.append(
             row | {k: v if v is None else math.exp(min(v, 700)) for k, v in columns("perplexity", surprise).items()}
@@ -76,7 +76,7 @@ def analyze_quality(study: Study) -> Analysis:
     summary += [verdicts.note if verdicts else "With no --judge there is no quality score, S(τ).", _advice(rows, safe)]
     return Analysis(
         kind="quality",
-        settings=study.settings() | {"judge": judge.name if judge else None},
+        settings=context.settings() | {"judge": judge.name if judge else None},
         summary=summary,
         tables={"by_tau": rows},
         data={"safe_range": [{"low": safe[0], "high": safe[1]}] if safe else [], "traces": traces},
@@ -115,9 +115,9 @@ def safe_range(rows: list[dict[str, Any]]) -> tuple[float, float] | None:
     return sound[0], sound[-1]
 
 
-def _measures(study: Study, specimen: Specimen) -> dict[str, Any]:
-    prompt, reply, *_ = study.tokens(specimen)
-    logprobs = [logprob for logprob, _ in study.engine.scorer.logprobs(prompt + reply)[len(prompt) - 1 :]]
+def _measures(context: AnalysisContext, record: TraceRecord) -> dict[str, Any]:
+    prompt, reply, *_ = context.tokens(record)
+    logprobs = [logprob for logprob, _ in context.engine.scorer.logprobs(prompt + reply)[len(prompt) - 1 :]]
     surprise = -sum(logprobs) / len(logprobs) if logprobs else math.nan
     return {
         "tokens": len(reply),
@@ -126,8 +126,8 @@ def _measures(study: Study, specimen: Specimen) -> dict[str, Any]:
     }
 
 
-def _question(specimen: Specimen) -> str:
-    task, text = specimen.prompt, specimen.text
+def _question(record: TraceRecord) -> str:
+    task, text = record.prompt, record.text
     if isinstance(task, list):
         task = "\n".join(str(message.get("content")) for message in task if isinstance(message, dict))
     if len(text) > 2 * _SHOWN_CHARACTERS:

@@ -12,12 +12,12 @@ from typing import Any, Self, TypeVar, Unpack, get_args
 
 import torch
 
+from thermo_engine.answers import Equivalence
 from thermo_engine.api.config import Capacity, EngineConfig
-from thermo_engine.api.display import with_progress_bar
 from thermo_engine.api.job import Job, Prompt, checked_token_ids, make_jobs, reseed_repeats
 from thermo_engine.api.launcher import SweepLauncher, SweepState, busy_traces
 from thermo_engine.api.options import ATTENTION_TOP, GenerateKeywords, Options, ScoreKeywords, check_names
-from thermo_engine.api.results import Result
+from thermo_engine.api.results import Result, with_progress_bar
 from thermo_engine.api.scoring import Scorer, scores_in, scoring_job
 from thermo_engine.api.stream import Stream
 from thermo_engine.checkpoint import Checkpoint
@@ -30,7 +30,6 @@ from thermo_engine.engine.selfcheck import require_sound_kernels
 from thermo_engine.engine.sequence import digest
 from thermo_engine.errors import InputError
 from thermo_engine.kernels.choice import choose_backend, describe_gpu
-from thermo_engine.voting import Equivalence
 
 MAX_PROMPTS = 1_000_000  # Of one call, so that an endless iterator is refused.
 

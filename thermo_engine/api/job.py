@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from thermo_engine.api.arrays import Values
 from thermo_engine.api.checks import brief
 from thermo_engine.api.options import ATTENTION_TOP, Options
+from thermo_engine.api.sweeps import Values
 from thermo_engine.checkpoint import Checkpoint, ModelConfig
 from thermo_engine.engine.sequence import Request, SamplingParams, TauMap, TauSchedule, digest
-from thermo_engine.errors import InputError, PromptTooLong, doubt
+from thermo_engine.errors import InputError, PromptTooLong, warn
 from thermo_engine.kernels.step import MAX_BIASES
-from thermo_engine.tags import THINK_CLOSE, THINK_OPEN, is_thinking
+from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN, is_thinking
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -153,7 +153,7 @@ def reseed_repeats(jobs: list[Job], drawn_seed_of: tuple[str, int] | None = None
         same.append(job.id)
     seeded = {job.id for job in jobs if not job.options.seed_was_drawn}
     if ids := next((ids for ids in earlier.values() if ids[1:] and ids[0] in seeded), None):
-        doubt(
+        warn(
             f"prompts {ids[0]} and {ids[1]} are the same, so with one seed they get the same samples; "
             "for more samples of a prompt, use -n"
         )
@@ -209,7 +209,7 @@ def _variants(options: Options, config: ModelConfig) -> list[Variant]:
             raise InputError(f"{name} has the token id {largest}, and this model's ids are below {config.vocab}")
     is_range = isinstance(options.tau, str) and ":" in options.tau
     if options.taus.shape == (config.layers,) and config.layers > 1 and not is_range:
-        doubt(
+        warn(
             f"--tau is a list of {config.layers} values, so it is a sweep of as many variants, though the model has "
             f"{config.layers} layers; a τ for each layer is a map of shape [{config.layers}, 1]"
         )

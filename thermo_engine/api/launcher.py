@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from thermo_engine.answers import Equivalence
 from thermo_engine.api.job import Job
 from thermo_engine.api.results import Piece, Result, Settings, Trace, Usage
 from thermo_engine.api.traces import TraceBuilder
 from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.engine.core import EngineCore, Inbox, Output
 from thermo_engine.engine.sequence import Request, Sequence
-from thermo_engine.voting import Election, Equivalence, checked_weight, confidence_weight
+from thermo_engine.voting import VoteTracker, checked_weight, confidence_weight
 
 MIN_BUSY_TRACES = 12  # With fewer at once, a close vote waits for one round of traces after another.
 _STOP_STRING_SECONDS = 0.025  # A trace runs on past its stop string until its caller has seen that, so not for long.
@@ -42,13 +43,13 @@ class SweepState:
         self.request = job.request(checkpoint, cache_tokens)
         self._samples = [(variant, sample) for variant in job.variants for sample in variant.samples]
         self._rng_keys = job.rng_keys()
-        self._election = None
+        self._tracker = None
         if options.rule:
             taus, samples = [variant.mean for variant, _ in self._samples], [sample for _, sample in self._samples]
-            self._election = Election(taus, samples, options.rule, equivalence, options.early_stop)
+            self._tracker = VoteTracker(taus, samples, options.rule, equivalence, options.early_stop)
         # With no early stop, the traces of a variant launch together, which lets them share rows.
-        stops_early = self._election and options.early_stop != "off"
-        self._unlaunched = deque(self._election.order if self._election and stops_early else range(len(self._samples)))
+        stops_early = self._tracker and options.early_stop != "off"
+        self._unlaunched = deque(self._tracker.order if self._tracker and stops_early else range(len(self._samples)))
         self._launched: list[int] = []  # In order, less any at the end that have been cancelled.
         self._longest = 0
         self._ended: dict[int, Trace] = {}
@@ -56,7 +57,7 @@ class SweepState:
 
     @property
     def done(self) -> bool:
-        return not self.running and (not self._unlaunched or bool(self._election and self._election.decided))
+        return not self.running and (not self._unlaunched or bool(self._tracker and self._tracker.decided))
 
     @property
     def longest(self) -> int:
@@ -65,7 +66,7 @@ class SweepState:
 
     def launch(self, spare: int = 0) -> list[Sequence]:
         """The traces that the vote needs next, and up to `spare` more that it may come to need."""
-        unneeded = len(self._samples) - self._election.needed() if self._election else 0
+        unneeded = len(self._samples) - self._tracker.needed() if self._tracker else 0
         sequences: list[Sequence] = []
         while self._unlaunched and (len(self._unlaunched) > unneeded or len(sequences) < spare):
             if self._matters(index := self._unlaunched.popleft()):
@@ -117,7 +118,7 @@ class SweepState:
                 self._engine_settings, **reported, max_tokens=request.max_tokens, stop=[*job.options.stop]
             ),
             traces=traces,
-            vote=self._election.vote() if self._election else None,
+            vote=self._tracker.vote() if self._tracker else None,
             usage=Usage(request.prefill_tokens, generated, request.drafted_tokens, request.accepted_tokens),
         )
 
@@ -134,8 +135,8 @@ class SweepState:
     def _end(self, index: int, trace: Trace) -> None:
         self._ended[index] = trace
         self._longest = max(self._longest, len(trace.token_ids))
-        if self._election and trace.finish_reason != "cancelled":
-            self._election.record(index, trace.answer, self._weight(trace))
+        if self._tracker and trace.finish_reason != "cancelled":
+            self._tracker.record(index, trace.answer, self._weight(trace))
 
     def _weight(self, trace: Trace) -> float | None:
         options = self.job.options
@@ -144,7 +145,7 @@ class SweepState:
         return confidence_weight(trace.logprobs or ()) if options.vote == "confidence" else None
 
     def _matters(self, index: int) -> bool:
-        return self._election is None or self._election.matters(index)
+        return self._tracker is None or self._tracker.matters(index)
 
 
 def busy_traces(device_traces: int, weight_tokens: int, length: int) -> int:

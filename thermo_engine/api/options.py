@@ -10,15 +10,14 @@ from difflib import get_close_matches
 from numbers import Integral
 from typing import Any, Literal, Self, TypedDict, get_args
 
-from thermo_engine.api.arrays import Values
+from thermo_engine.answers import Task
 from thermo_engine.api.checks import brief, one_of, real_number, whole_number
 from thermo_engine.api.config import Speculate
 from thermo_engine.api.results import Trace
-from thermo_engine.api.sweeps import parse_gains, parse_taus, parse_temperatures
-from thermo_engine.errors import InputError, doubt
-from thermo_engine.tables.columns import column_key
-from thermo_engine.tables.row import Row
-from thermo_engine.voting import EarlyStop, Task, VoteRule
+from thermo_engine.api.sweeps import Values, parse_gains, parse_taus, parse_temperatures
+from thermo_engine.errors import InputError, warn
+from thermo_engine.readers.rows import Row, column_key
+from thermo_engine.voting import EarlyStop, VoteRule
 
 MAX_TRACES = 100_000  # For one prompt.
 MAX_TOP_LOGPROBS = 20
@@ -238,7 +237,7 @@ def warn_of_option_columns(rows: Iterable[Row], way_out: str) -> None:
             if column_key(header) in options and column_key(header) not in read and row.value(header) is not None:
                 ignored.setdefault(header, row.where)
     for header, where in ignored.items():
-        doubt(f"{where}: the column `{header}` is named like an option, and is ignored; to apply it, {way_out}")
+        warn(f"{where}: the column `{header}` is named like an option, and is ignored; to apply it, {way_out}")
 
 
 def _tau_from(value: str | int) -> str | int:

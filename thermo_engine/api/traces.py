@@ -1,11 +1,11 @@
 """From a trace's tokens to its text, pieces and `Trace`, with the rules that need text: stop strings and the budget."""
 
+from thermo_engine.answers import extract_answer
 from thermo_engine.api.job import Job, Variant
 from thermo_engine.api.results import Piece, Trace
 from thermo_engine.checkpoint import TextStream, Tokenizer
 from thermo_engine.engine.sequence import FinishReason, Sequence, Tokens
-from thermo_engine.tags import THINK_CLOSE, is_thinking
-from thermo_engine.voting import extract_answer
+from thermo_engine.thinking import THINK_CLOSE, is_thinking
 
 # The places in a token's measures, as the engine sends them.
 LOGPROB, DECODING_ENTROPY, ATTENTION_ENTROPY, FIRST_TOP = range(4)

@@ -11,7 +11,7 @@ from thermo_engine.kernels.interface import Backend
 from thermo_engine.kernels.machine import usable_memory
 
 _BURSTS = 7
-_MOST_BYTES = 1 << 30  # Several times any cache.
+_MAX_BYTES = 1 << 30  # Several times any cache.
 
 
 def flops_per_second(backend: Backend[Any, Any]) -> float:
@@ -28,9 +28,9 @@ def flops_per_second(backend: Backend[Any, Any]) -> float:
 def bytes_per_second(backend: Backend[Any, Any]) -> float:
     """Read on a CPU. On a GPU, read and written by a copy, which is its fastest kernel."""
     if backend.device.type == "cuda":
-        source, target = torch.empty(2, _MOST_BYTES // 4, dtype=torch.uint8, device=backend.device)
+        source, target = torch.empty(2, _MAX_BYTES // 4, dtype=torch.uint8, device=backend.device)
         return _best_rate(backend.device, lambda: 2 * target.copy_(source).nbytes)
-    values = np.ones(min(_MOST_BYTES, usable_memory() // 4) // 4, np.float32)
+    values = np.ones(min(_MAX_BYTES, usable_memory() // 4) // 4, np.float32)
 
     def read() -> int:
         backend.native.add_up(values) if backend.native else torch.from_numpy(values).sum()

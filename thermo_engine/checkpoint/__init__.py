@@ -1,10 +1,8 @@
 """Checkpoint files in, plain values out. torch is imported only when weights are first used."""
 
-from thermo_engine.checkpoint.config import ModelConfig
+from thermo_engine.checkpoint.config import ModelConfig, Rope
 from thermo_engine.checkpoint.opening import Checkpoint, open_checkpoint
-from thermo_engine.checkpoint.rope import Rope
-from thermo_engine.checkpoint.stream import TextStream
-from thermo_engine.checkpoint.tokenizer import Tokenizer
+from thermo_engine.checkpoint.tokenizer import TextStream, Tokenizer
 from thermo_engine.checkpoint.weights import LayerWeights, Linear, Weights
 
 __all__ = [

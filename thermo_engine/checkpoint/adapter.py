@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from thermo_engine.checkpoint.fields import flag, one_line, positive, section
+from thermo_engine.checkpoint.config import flag, one_line, positive, section
 from thermo_engine.checkpoint.source import Source
-from thermo_engine.errors import InputError, doubt
+from thermo_engine.errors import InputError, warn
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -68,7 +68,7 @@ def warn_of_unused_adapters(source: Source, folder: Path | None) -> None:
     places += sorted(str(file.parent) for file in folder.glob(f"*/{ADAPTER_CONFIG}")) if folder else []
     if places:
         others = f" (and {len(places) - 1} more beside it)" if places[1:] else ""
-        doubt(
+        warn(
             f"the adapter in {places[0]}{others} is not applied; unless the model's weights already include it, "
             f"give --adapter {places[0]}"
         )

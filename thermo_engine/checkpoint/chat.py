@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from thermo_engine.checkpoint.config import one_line
 from thermo_engine.checkpoint.families import Thinking
-from thermo_engine.checkpoint.fields import one_line
-from thermo_engine.confined import Confined
 from thermo_engine.errors import InputError
-from thermo_engine.tags import THINK_CLOSE, THINK_OPEN
+from thermo_engine.limited_process import LimitedProcess
+from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
 
 Messages = Sequence[Mapping[str, Any]]
 # Where a rendered chat ends: at the start of a new reply, after its last message, or inside that message.
@@ -26,7 +26,7 @@ _FUNCTION, _END_OF_TEXT = "function7391", "end7391"
 _EMPTY_THINKING = f"{THINK_OPEN}\n\n{THINK_CLOSE}\n\n"
 
 TEMPLATE_SECONDS, TEMPLATE_BYTES = 5.0, 512 << 20
-_RENDERER = Confined(Path(__file__).with_name("renderer.py"), seconds=TEMPLATE_SECONDS, memory=TEMPLATE_BYTES)
+_RENDERER = LimitedProcess(Path(__file__).with_name("renderer.py"), seconds=TEMPLATE_SECONDS, memory=TEMPLATE_BYTES)
 
 
 class ChatTemplate:

@@ -13,8 +13,8 @@ from pathlib import Path
 from huggingface_hub import HfApi, cached_assets_path, errors, hf_hub_download, try_to_load_from_cache
 
 from thermo_engine.checkpoint.adapter import ADAPTER_CONFIG
+from thermo_engine.checkpoint.config import one_line
 from thermo_engine.checkpoint.families import suggest_known
-from thermo_engine.checkpoint.fields import one_line
 from thermo_engine.checkpoint.source import Source, files_in
 from thermo_engine.errors import InputError, ThermoError
 

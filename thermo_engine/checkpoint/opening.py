@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from thermo_engine.checkpoint.adapter import ADAPTER_CONFIG, Adapter, read_adapter, warn_of_unused_adapters
-from thermo_engine.checkpoint.config import ModelConfig, parse_config
+from thermo_engine.checkpoint.config import ModelConfig, one_line, parse_config
 from thermo_engine.checkpoint.families import (
     KnownCheckpoint,
     Thinking,
@@ -17,11 +17,8 @@ from thermo_engine.checkpoint.families import (
     known_checkpoints,
     suggest_known,
 )
-from thermo_engine.checkpoint.fields import one_line
-from thermo_engine.checkpoint.shards import find_shards, has_shards
-from thermo_engine.checkpoint.source import Source, folder_source
-from thermo_engine.checkpoint.tokenizer import Tokenizer
-from thermo_engine.checkpoint.tokenizer_files import has_tokenizer, load_tokenizer, stand_in_tokenizer
+from thermo_engine.checkpoint.source import Source, find_shards, folder_source, has_shards
+from thermo_engine.checkpoint.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, stand_in_tokenizer
 from thermo_engine.checkpoint.weights import Tensors, Weights
 from thermo_engine.errors import InputError
 
@@ -172,18 +169,18 @@ def _eos_ids(settings: Mapping[str, Any]) -> list[object]:
 
 # The three kinds of tensors import torch, which takes seconds, so they wait until the weights are wanted.
 def _stored(source: Source, shards: list[str], config: ModelConfig) -> Tensors:
-    from thermo_engine.checkpoint.stored_tensors import StoredTensors
+    from thermo_engine.checkpoint.tensors import StoredTensors
 
     return StoredTensors(source, shards, config)
 
 
 def _random(config: ModelConfig) -> Tensors:
-    from thermo_engine.checkpoint.random_tensors import RandomTensors
+    from thermo_engine.checkpoint.tensors import RandomTensors
 
     return RandomTensors(config)
 
 
 def _merged(load_base: Callable[[], Tensors], adapter: Adapter, config: ModelConfig) -> Tensors:
-    from thermo_engine.checkpoint.merged_tensors import MergedTensors
+    from thermo_engine.checkpoint.tensors import MergedTensors
 
     return MergedTensors(load_base(), adapter, config)

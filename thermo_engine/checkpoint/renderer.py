@@ -10,7 +10,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-_MOST_CHARACTERS = 1 << 26
+_MAX_CHARACTERS = 1 << 26
 
 
 def answer(request: dict[str, Any]) -> dict[str, str] | None:
@@ -21,7 +21,7 @@ def answer(request: dict[str, Any]) -> dict[str, str] | None:
         return None
     except Exception as error:  # A template is a foreign program, and may fail in any way.
         return {"error": str(error)[:1000]}
-    return {"text": text} if len(text) <= _MOST_CHARACTERS else {"error": f"it wrote {len(text):,} characters"}
+    return {"text": text} if len(text) <= _MAX_CHARACTERS else {"error": f"it wrote {len(text):,} characters"}
 
 
 @lru_cache(maxsize=16)

@@ -1,18 +1,68 @@
-"""Text to token ids and back, with a checkpoint's special tokens and chat template."""
+"""Text to token ids and back, with a checkpoint's special tokens and chat template.
 
-from collections.abc import Iterable, Mapping, Sequence
+`tokenizer_class`, `clean_up_tokenization_spaces` and `model_max_length` are ignored: real checkpoints get them wrong.
+"""
+
+import codecs
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from itertools import dropwhile
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from thermo_engine.checkpoint.chat import ChatTemplate, Ending, Messages
-from thermo_engine.checkpoint.fields import one_line
-from thermo_engine.checkpoint.stream import TextStream
-from thermo_engine.checkpoint.vocabulary import Vocabulary
+from thermo_engine.checkpoint.config import one_line
+from thermo_engine.checkpoint.source import Source
+from thermo_engine.checkpoint.vocabulary import (
+    AddedToken,
+    ByteVocabulary,
+    JsonVocabulary,
+    SentencePieceVocabulary,
+    Vocabulary,
+)
 from thermo_engine.errors import InputError
-from thermo_engine.tags import THINK_CLOSE, THINK_OPEN
+from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
+
+_LONGEST_CHARACTER = 4  # Bytes of UTF-8.
+
+
+class TextStream:
+    """The text that tokens add to a prompt.
+
+    It works on each token's bytes and holds back only an unfinished character, so a token costs the same however
+    long or malformed the text is.
+    """
+
+    def __init__(self, piece: Callable[[int], bytes], prompt_ids: Sequence[int], *, dummy_space: bool) -> None:
+        self._piece = piece
+        tail = b""
+        for token_id in reversed(prompt_ids):
+            tail = piece(token_id) + tail
+            if len(tail) >= _LONGEST_CHARACTER:
+                break
+        # SentencePiece puts a space before the whole text. After any other text, a leading space is a real one.
+        self._drop_space = dummy_space and not tail
+        self._held = b""
+        self._decode(tail)
+
+    def push(self, token_id: int) -> str:
+        return self.extend([token_id])
+
+    def extend(self, token_ids: Iterable[int]) -> str:
+        """The same text as from pushing each in turn. A character that is still unfinished at the end is dropped."""
+        data = b"".join(map(self._piece, token_ids))
+        if self._drop_space and data:
+            data, self._drop_space = data.removeprefix(b" "), False
+        return self._decode(data)
+
+    def _decode(self, piece: bytes) -> str:
+        data = self._held + piece
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._held = data[used:]
+        return text
+
 
 # Answers are read by these, so they stay in the text even where a checkpoint marks them special.
 _THINKING_TAGS = (THINK_OPEN, THINK_CLOSE, "<answer>", "</answer>")
@@ -117,3 +167,84 @@ class Tokenizer:
     def stream(self, prompt_ids: Sequence[int]) -> TextStream:
         """Its pieces join to what `decode` gives for the prompt and the reply together, less the prompt's text."""
         return TextStream(self._piece, prompt_ids, dummy_space=self._vocabulary.dummy_space)
+
+
+_SETTINGS = "tokenizer_config.json"
+_SPECIAL_KEYS = ("bos_token", "eos_token", "pad_token", "unk_token")
+_STAND_IN_TEMPLATE = (
+    "{% for message in messages %}{{ bos_token + message.role }}\n{{ message.content + eos_token }}\n{% endfor %}"
+    "{{ bos_token }}assistant\n\n"
+)
+
+
+def has_tokenizer(source: Source) -> bool:
+    return not source.files.isdisjoint({"tokenizer.json", "tokenizer.model"})
+
+
+def stand_in_tokenizer(size: int) -> Tokenizer:
+    special = {"bos_token": ByteVocabulary.START, "eos_token": ByteVocabulary.END}
+    return Tokenizer(ByteVocabulary(), special, ChatTemplate(_STAND_IN_TEMPLATE, special), add_bos=False, size=size)
+
+
+def load_tokenizer(source: Source, size: int, empty_thinking: str | None = None) -> Tokenizer:
+    if not has_tokenizer(source):
+        raise InputError(f"{source.name} has no tokenizer.json or tokenizer.model; copy one from the original model.")
+    settings = source.read_json(_SETTINGS)
+    if not {"bos_token", "eos_token"} <= settings.keys():
+        settings = source.read_json("special_tokens_map.json") | settings
+    vocabulary = _vocabulary(source, settings)
+    special = {key: text for key in _SPECIAL_KEYS if (text := _token_text(settings.get(key)))}
+    if isinstance(vocabulary, SentencePieceVocabulary):
+        special = {"bos_token": "<s>", "eos_token": "</s>"} | special
+    text = _template_text(source, settings)
+    template = ChatTemplate(text, special, empty_thinking) if text else None
+    add_bos = settings.get("add_bos_token")
+    if add_bos is None:  # transformers 5 drops the key when it saves. Having a `bos_token` says nothing.
+        add_bos = vocabulary.default_bos is not None or (template is not None and template.writes_bos())
+    elif isinstance(vocabulary, JsonVocabulary):  # A BOS that tokenizer.json adds cannot be switched off.
+        add_bos = add_bos or vocabulary.default_bos is not None
+    return Tokenizer(vocabulary, special, template, add_bos=bool(add_bos), size=size)
+
+
+def _vocabulary(source: Source, settings: Mapping[str, Any]) -> Vocabulary:
+    file = "tokenizer.json" if "tokenizer.json" in source.files else "tokenizer.model"
+    path, listed = source.fetch(file), _listed_tokens(source, settings)
+    text = source.read_text(file) if file == "tokenizer.json" else None
+    try:
+        if text is not None:
+            return JsonVocabulary(text, listed)
+        return SentencePieceVocabulary(path, listed, legacy=settings.get("legacy") is not False)
+    except InputError as error:
+        raise InputError(f"{source.name}, {file}: {error}") from None
+    except ImportError as error:
+        raise InputError(f"{source.name} has only {file}; run `pip install sentencepiece` to read it.") from error
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # `tokenizers` raises a plain Exception, and its Rust panics are not even that.
+        raise source.damaged(file, error) from error
+
+
+def _listed_tokens(source: Source, settings: Mapping[str, Any]) -> dict[int, AddedToken]:
+    """Added tokens that are recorded beside the vocabulary's own file."""
+    entries = settings.get("added_tokens_decoder")
+    older = source.read_json("added_tokens.json") if not entries and "tokenizer.json" not in source.files else {}
+    try:
+        listed = {int(i): AddedToken(text, False) for text, i in older.items()}
+        listed |= {int(i): AddedToken(t["content"], bool(t.get("special"))) for i, t in (entries or {}).items()}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise source.damaged("added_tokens.json" if older else _SETTINGS, "malformed added tokens") from error
+    return {token_id: token for token_id, token in listed.items() if _token_text(token.text)}
+
+
+def _token_text(token: object) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
+
+
+def _template_text(source: Source, settings: Mapping[str, Any]) -> str | None:
+    if "chat_template.jinja" in source.files:
+        return source.read_text("chat_template.jinja")
+    text = settings.get("chat_template")
+    if isinstance(text, list):
+        text = next((t.get("template") for t in text if isinstance(t, dict) and t.get("name") == "default"), None)
+    return text if isinstance(text, str) else None

@@ -14,7 +14,7 @@ from rich.text import Text
 from typer.core import TyperGroup
 
 from thermo_engine.cli import analyze, bench, check, eval, generate, grade, report, serve, vote
-from thermo_engine.cli.terminal import NoteHandler, discard, safe, stderr, warn
+from thermo_engine.cli.terminal import NoteHandler, discard, print_warning, safe, stderr
 from thermo_engine.errors import InputError, ThermoError
 
 
@@ -83,7 +83,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    warnings.showwarning = lambda message, *_, **__: warn(str(message))
+    warnings.showwarning = lambda message, *_, **__: print_warning(str(message))
     log = logging.getLogger("thermo_engine")
     log.handlers, log.propagate = [NoteHandler()], False
     log.setLevel(logging.INFO)

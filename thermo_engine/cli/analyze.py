@@ -68,9 +68,9 @@ def analyze(
 ) -> None:
     """See what τ does inside the model: entropies, quality against τ, continuation tendency, or a fork."""
     from thermo_engine.analysis.analyze import run_analysis
-    from thermo_engine.analysis.inquiry import Inquiry
+    from thermo_engine.analysis.config import AnalysisConfig
 
-    inquiry = flags.given(Inquiry, context)
+    config = flags.given(AnalysisConfig, context)
     stages: dict[str, TaskID] = {}
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
@@ -80,7 +80,7 @@ def analyze(
                 stages[stage] = progress.add_task(stage)
             progress.update(stages[stage], completed=done, total=total)
 
-        analysis = run_analysis(inquiry, watch)
+        analysis = run_analysis(config, watch)
     if as_json:
         print_json(analysis.to_dict())
     else:

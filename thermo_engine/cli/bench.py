@@ -7,7 +7,7 @@ import typer
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import SWEEP, flag
-from thermo_engine.cli.terminal import print_json, print_table, safe, stderr, stdout, warn
+from thermo_engine.cli.terminal import print_json, print_table, print_warning, safe, stderr, stdout
 from thermo_engine.errors import InputError
 
 FORMAT_VERSION = 1
@@ -54,7 +54,9 @@ def bench(
         figures = measure(engine, **sizes, tell=lambda news: stderr.print(news, style="dim"), tau=options.taus, n=n)
         settings = engine.settings | sizes | {"threads": setup.threads, "taus": len(options.taus), "n": n}
     if (running := figures["traces_per_step"]) < 0.9 * (traces := len(options.taus) * n):
-        warn(f"a step ran {running:,.1f} of the {traces:,} traces; the rest waited for the batch or for --kv-cache")
+        print_warning(
+            f"a step ran {running:,.1f} of the {traces:,} traces; the rest waited for the batch or for --kv-cache"
+        )
     report = {"format_version": FORMAT_VERSION, "hardware": describe_machine(), "settings": settings, **figures}
     print_json(report) if as_json else _print(report)
 

@@ -1,13 +1,22 @@
-"""One prompt's result, for a person to read."""
+"""What `generate` shows a person: each variant's text as it is written, and then each prompt's result."""
 
-from collections import Counter
+import contextlib
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Self
 
+from rich.console import Group
+from rich.live import Live
+from rich.table import Table
 from rich.text import Text
 
-from thermo_engine.api.results import Result, Trace
-from thermo_engine.cli.terminal import print_table, print_vote, safe, stdout
-from thermo_engine.tags import THINK_CLOSE
+from thermo_engine.api.job import Job
+from thermo_engine.api.results import Piece, Result, Trace
+from thermo_engine.cli.terminal import print_table, print_vote, safe, stderr, stdout
+from thermo_engine.thinking import THINK_CLOSE
 
 _ANSWERS_PER_ROW = 3
 _ANSWER_WIDTH = 40  # In a terminal.
@@ -86,4 +95,111 @@ def _endings(traces: list[Trace]) -> Text:
 def _shortened(text: Text, width: int) -> Text:
     if stdout.is_terminal:
         text.truncate(width, overflow="ellipsis")
+    return text
+
+
+_RATE_SECONDS = 3
+_TAIL = 300  # Characters kept of each trace's end.
+
+
+@dataclass
+class _Row:
+    tokens: int = 0
+    ended: int = 0
+    answer: str | None = None
+    tails: dict[int, str] = field(default_factory=dict)  # Of the traces that are running.
+
+
+class LiveProgress:
+    """Shows the oldest prompt that has no result yet. It draws only in a terminal, and leaves nothing behind."""
+
+    def __init__(self, jobs: list[Job]) -> None:
+        self._jobs = jobs
+        self._samples = {job.id: job.options.n for job in jobs}
+        self._done = 0
+        self._rows: dict[str, dict[int, _Row]] = {}  # By prompt, then variant.
+        self._tokens = 0
+        self._began = time.monotonic()
+        self._history = deque([(self._began, 0)])
+        self._last: Result | None = None
+        self._live: Live | None = None
+
+    def __enter__(self) -> Self:
+        if stderr.is_terminal and self._done < len(self._jobs):
+            self._live = Live(console=stderr, get_renderable=self._render, transient=True, redirect_stdout=False)
+            self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def add(self, piece: Piece) -> None:
+        row = self._rows.setdefault(piece.id, {}).setdefault(piece.index // self._samples[piece.id], _Row())
+        self._tokens += piece.token_id is not None
+        row.tokens += piece.token_id is not None
+        tail = (row.tails.get(piece.index, "") + piece.text)[-_TAIL:]
+        if piece.trace is None:
+            row.tails[piece.index] = tail
+        else:
+            row.tails.pop(piece.index, None)
+            row.ended, row.answer = row.ended + 1, piece.trace.answer or row.answer
+
+    @contextlib.contextmanager
+    def paused(self, result: Result | None = None) -> Iterator[None]:
+        """Clears the screen while something is printed. After a `result`, it moves on to the next prompt."""
+        self.__exit__()
+        if result:
+            self._rows.pop(result.id, None)
+            self._done, self._last = self._done + 1, result
+        yield
+        self.__enter__()
+
+    def print_summary(self) -> None:
+        if self._last:
+            seconds = time.monotonic() - self._began
+            speed = f"{self._tokens:,} tokens in {seconds:.1f} s, {self._tokens / seconds:,.0f} tokens/s"
+            settings = "{backend}, {dtype}, tau-from {tau_from}, seed {seed}".format(**self._last.settings)
+            stderr.print(Text(f"{speed} ({settings})", "dim"))
+
+    def _render(self) -> Group:
+        """Runs on rich's thread, so it copies whatever it iterates over."""
+        job = self._jobs[self._done]
+        rows, n = self._rows.get(job.id, {}), job.options.n
+        table = Table(box=None, pad_edge=False, header_style="dim")
+        for header in ("τ", "done", "tokens", ""):
+            table.add_column(header, justify="right" if header in ("done", "tokens") else "left", no_wrap=True)
+        for index, variant in enumerate(job.variants[: max(stderr.height - 4, 1)]):
+            row = rows.get(index, _Row())
+            label = tau_label(variant.mean, variant.given_map is not None)
+            label += f" at {variant.temperature:g}" if len(job.options.temperatures) > 1 else ""
+            table.add_row(
+                label, f"{row.ended}/{n}", f"{row.tokens:,}", _tail(row, max(stderr.width - 26 - len(label), 8))
+            )
+        return Group(table, self._status())
+
+    def _status(self) -> Text:
+        now = time.monotonic()
+        self._history.append((now, self._tokens))
+        while len(self._history) > 2 and now - self._history[0][0] > _RATE_SECONDS:
+            self._history.popleft()
+        since, tokens = self._history[0]
+        rate = (
+            f"{(self._tokens - tokens) / max(now - since, 1e-3):,.0f} tokens/s"
+            if self._tokens
+            else "reading the prompt"
+        )
+        prompts = f"prompt {self._done + 1} of {len(self._jobs)} · " if len(self._jobs) > 1 else ""
+        rest = f" · {prompts}{self._tokens:,} tokens · {now - self._began:.0f} s · Ctrl-C shows what there is"
+        return Text.assemble((rate, "bold cyan"), (rest, "dim"), no_wrap=True, overflow="ellipsis")
+
+
+def _tail(row: _Row, width: int) -> Text:
+    if tails := list(row.tails.values()):
+        text = safe(tails[0], "dim", one_line=True)
+        text = text[max(len(text) - width, 0) :]
+    else:
+        text = safe(f"→ {row.answer or 'no answer'}" if row.ended else "", "bold", one_line=True)
+    text.truncate(width, overflow="ellipsis")
     return text

@@ -7,13 +7,12 @@ import typer
 
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import PROMPT, SWEEP, VOTING, flag
-from thermo_engine.cli.interrupts import sigterm_interrupts
-from thermo_engine.cli.terminal import print_json, stdout, warn
+from thermo_engine.cli.terminal import print_json, print_warning, sigterm_interrupts, stdout
 from thermo_engine.evaluation.experiment import Experiment
-from thermo_engine.evaluation.problems import GradedTask
+from thermo_engine.evaluation.manifest import GradedTask
 
 if TYPE_CHECKING:
-    from thermo_engine.evaluation.forecast import Forecast
+    from thermo_engine.evaluation.planning import Forecast
 
 PROBLEMS = "Problems"
 
@@ -100,10 +99,9 @@ def evaluate(
     from thermo_engine.cli.eval_progress import EvalProgress
     from thermo_engine.cli.grade import grade_folder
     from thermo_engine.cli.report import print_report
-    from thermo_engine.evaluation.forecast import forecast
-    from thermo_engine.evaluation.planning import make_plan
+    from thermo_engine.evaluation.evaluate import run_experiment
+    from thermo_engine.evaluation.planning import forecast, make_plan
     from thermo_engine.evaluation.report import Report
-    from thermo_engine.evaluation.running import run_experiment
 
     experiment = flags.given(Experiment, context)
     if dry_run:
@@ -114,7 +112,7 @@ def evaluate(
             folder = run_experiment(experiment, progress)
         grade_folder(folder, allow_code_execution)
     except KeyboardInterrupt:
-        warn("interrupted; the traces that had ended are kept, and the same command resumes")
+        print_warning("interrupted; the traces that had ended are kept, and the same command resumes")
         raise
     print_report(Report(folder.path), as_json)
 

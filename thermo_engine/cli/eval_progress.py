@@ -8,8 +8,8 @@ from rich.text import Text
 
 from thermo_engine.api.results import Piece
 from thermo_engine.cli.terminal import safe, stderr
+from thermo_engine.evaluation.evaluate import Watcher
 from thermo_engine.evaluation.planning import Plan, Work
-from thermo_engine.evaluation.running import Watcher
 
 _LOG_SECONDS, _BAR_SECONDS = 60.0, 0.25
 

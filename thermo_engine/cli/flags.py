@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
+from thermo_engine.answers import Task
 from thermo_engine.api.config import EngineConfig, Speculate
-from thermo_engine.voting import EarlyStop, Task
+from thermo_engine.voting import EarlyStop
 
 MODEL, SWEEP, SAMPLING, PROMPT, VOTING = "Model", "Sweep", "Sampling", "Prompt", "Voting"
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"

@@ -10,10 +10,10 @@ import typer
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import PROMPT, SAMPLING, flag
-from thermo_engine.cli.interrupts import sigterm_interrupts
+from thermo_engine.cli.terminal import sigterm_interrupts
 from thermo_engine.errors import InputError
 from thermo_engine.outputs import check_output
-from thermo_engine.tables import PromptRow, implied_task, read_prompts, read_text, refuse_column_flags
+from thermo_engine.readers import PromptRow, implied_task, read_prompts, read_text, refuse_column_flags
 from thermo_engine.voting import VoteRule
 
 

@@ -7,19 +7,17 @@ from typing import Annotated, NamedTuple
 import typer
 from rich.text import Text
 
+from thermo_engine.answers import Equivalence, Task, verdict
 from thermo_engine.cli.flags import AllowCodeFlag, ColumnFlag, JsonFlag
-from thermo_engine.cli.terminal import print_json, print_table, stderr, stdout, warn
+from thermo_engine.cli.terminal import print_json, print_table, print_warning, stderr, stdout
 from thermo_engine.errors import InputError
-from thermo_engine.evaluation.code_blocks import extract_code
 from thermo_engine.evaluation.folder import RunFolder
 from thermo_engine.evaluation.grades import GradedRun, grade_run
-from thermo_engine.evaluation.problems import CodeTest, GradedTask
-from thermo_engine.evaluation.programs import passes_all
+from thermo_engine.evaluation.manifest import CodeTest, GradedTask
+from thermo_engine.evaluation.programs import extract_code, passes_all
 from thermo_engine.evaluation.sandbox import Sandbox
-from thermo_engine.tables import TRACE_ROLES, Columns, TraceGroup, read_traces, refuse_column_flags
-from thermo_engine.tables.choices import options_of
-from thermo_engine.tables.gold import Gold, resolve_golds
-from thermo_engine.voting import Equivalence, Task, verdict
+from thermo_engine.readers import TRACE_ROLES, Columns, TraceGroup, read_traces, refuse_column_flags
+from thermo_engine.readers.prompts import Gold, options_of, resolve_golds
 
 # Grading reads every answer from its text, so here `answer` can only name the gold one.
 _ROLES = {role: usual for role, usual in TRACE_ROLES.items() if role != "answer"}
@@ -77,7 +75,7 @@ def _verdict_fields(correct: bool | None) -> dict[str, bool]:
 
 def _warn_of_ungraded(count: int, total: int) -> None:
     if count:
-        warn(f"{count:,} of {total:,} traces could not be graded, as the grader failed, and count as wrong")
+        print_warning(f"{count:,} of {total:,} traces could not be graded, as the grader failed, and count as wrong")
 
 
 def _print_graded(graded: list[_Graded], *, is_code: bool) -> None:
@@ -173,7 +171,7 @@ def _sandbox(allowed: bool) -> Sandbox:
     if sandbox.isolation == "bubblewrap":
         stderr.print(Text("Isolation: bubblewrap, with no network and none of your files", "dim"))
     else:
-        warn(
+        print_warning(
             "isolation is only a process with limits, as bubblewrap is missing or may not run here; "
             "generated code can reach your files and the network"
         )

@@ -82,7 +82,7 @@ def _paragraph(text: Text) -> None:
 def _print_problem(folder: str, id: str, as_json: bool) -> None:
     from thermo_engine.evaluation.folder import RunFolder
     from thermo_engine.evaluation.grades import grade_run
-    from thermo_engine.evaluation.report.reading import in_order, method_label, question, text_of, trace_record
+    from thermo_engine.evaluation.report.page import in_order, method_label, question, text_of, trace_record
 
     run = grade_run(RunFolder(folder))
     if id not in (found := run.by_problem()):

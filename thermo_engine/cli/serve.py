@@ -9,9 +9,8 @@ from thermo_engine.api.checks import parse_size
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import SWEEP, flag
-from thermo_engine.cli.terminal import safe, stderr, warn
-from thermo_engine.errors import InputError
-from thermo_engine.extras import needs_extra
+from thermo_engine.cli.terminal import print_warning, safe, stderr
+from thermo_engine.errors import InputError, needs_extra
 from thermo_engine.voting import VoteRule
 
 SERVER = "Server"
@@ -84,11 +83,11 @@ def serve(
         if options.traces > max_traces:
             raise InputError(f"--tau and -n ask for {options.traces:,} traces; raise --max-traces from {max_traces}")
     with needs_extra("serve", "serve"):
-        from thermo_engine.server import hosting
+        from thermo_engine.server.app import Server, bind, is_loopback, url_of
 
-    with hosting.bind(host, port) as listener:
-        if api_key is None and not hosting.is_loopback(listener):
-            warn(f"anyone who can reach {host} can use this server; set --api-key")
+    with bind(host, port) as listener:
+        if api_key is None and not is_loopback(listener):
+            print_warning(f"anyone who can reach {host} can use this server; set --api-key")
         checkpoint = setup.open_checkpoint(model)
         if checkpoint.tokenizer.template:  # Defaults that this model cannot take would fail every request.
             make_jobs(checkpoint, {"0": "Hello"}, plain)
@@ -98,9 +97,9 @@ def serve(
 
         with EngineClient(checkpoint, setup) as engine:
             about = "{backend}, {dtype}".format(**engine.settings)
-            ready = safe(f"Serving {policy.model_name} ({about}) at {hosting.url_of(listener)}/v1")
+            ready = safe(f"Serving {policy.model_name} ({about}) at {url_of(listener)}/v1")
             signal.signal(signal.SIGTERM, lambda *_: _done())
-            hosting.Server(make_app(engine, policy), lambda: stderr.print(ready)).run([listener])
+            Server(make_app(engine, policy), lambda: stderr.print(ready)).run([listener])
 
 
 def _done() -> None:

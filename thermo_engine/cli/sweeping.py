@@ -10,12 +10,9 @@ import typer
 
 from thermo_engine.api.job import Job
 from thermo_engine.api.results import Piece, Result
-from thermo_engine.cli.display import print_result
-from thermo_engine.cli.interrupts import on_interrupt
-from thermo_engine.cli.live import LiveProgress
-from thermo_engine.cli.result_file import ResultFile
-from thermo_engine.cli.resuming import StoredResults
-from thermo_engine.cli.terminal import discard, note, print_json, warn
+from thermo_engine.cli.display import LiveProgress, print_result
+from thermo_engine.cli.result_file import ResultFile, StoredResults
+from thermo_engine.cli.terminal import discard, note, on_interrupt, print_json, print_warning
 from thermo_engine.errors import ThermoError
 
 if TYPE_CHECKING:
@@ -72,14 +69,20 @@ def run_jobs(
         live.print_summary()
 
     if limits:
-        warn(f"{endings['length']} of {endings.total()} traces hit the length limit: {'; '.join(sorted(limits))}")
+        print_warning(
+            f"{endings['length']} of {endings.total()} traces hit the length limit: {'; '.join(sorted(limits))}"
+        )
     if endings and endings["error"] == endings.total():
         raise ThermoError("the model's logits were not finite in any trace; check the weights, or try a τ nearer 1")
     if endings["error"]:
-        warn(f"{endings['error']} of {endings.total()} traces ended because the model's logits were not finite")
+        print_warning(
+            f"{endings['error']} of {endings.total()} traces ended because the model's logits were not finite"
+        )
     if was_interrupted:
         lacking = f"; {len(missing)} of {len(jobs)} prompts have no result" if missing else ""
-        warn(f"interrupted{lacking}{'; --resume completes the file' if output and not output.is_stream else ''}")
+        print_warning(
+            f"interrupted{lacking}{'; --resume completes the file' if output and not output.is_stream else ''}"
+        )
         raise typer.Exit(130)
 
 
@@ -116,7 +119,7 @@ class _Printer:
             if self._output is None:
                 raise
             discard(sys.stdout)
-            warn(f"standard output: {error.strerror}; the results still go to {self._output.path}")
+            print_warning(f"standard output: {error.strerror}; the results still go to {self._output.path}")
 
 
 def _limit(job: Job, result: Result) -> str:

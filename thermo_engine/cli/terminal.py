@@ -1,13 +1,16 @@
-"""What commands print with. Results go to `stdout`; progress and warnings go to `stderr`."""
+"""A command's terminal: results go to `stdout`, progress and warnings to `stderr`, and signals come in."""
 
+import contextlib
 import errno
 import json
 import logging
 import os
 import re
+import signal
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import IO
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import IO, Any
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -49,7 +52,7 @@ def safe(text: str, style: str = "", *, one_line: bool = False) -> Text:
     return Text(_UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text), style)
 
 
-def warn(message: str) -> None:
+def print_warning(message: str) -> None:
     stderr.print(Text.assemble(("warning: ", "yellow"), safe(message, one_line=True)))
 
 
@@ -117,3 +120,32 @@ def print_vote(console: Console, vote: Vote) -> None:
     answer = Text("none", "yellow") if vote.answer is None else safe(vote.answer, "bold green", one_line=True)
     console.print(Text.assemble(("Answer: ", "bold"), answer))
     console.print(safe(vote.reason, "dim"))
+
+
+def sigterm_interrupts() -> contextlib.AbstractContextManager[object]:
+    """Makes SIGTERM raise `KeyboardInterrupt`, so that files are closed and workers stopped."""
+    return _handling([signal.SIGTERM], signal.default_int_handler)
+
+
+@contextlib.contextmanager
+def on_interrupt(cancel: Callable[[], None]) -> Iterator[threading.Event]:
+    """The first of either signal calls `cancel`. A second one raises `KeyboardInterrupt`."""
+    interrupted = threading.Event()
+
+    def handle(*_: object) -> None:
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        interrupted.set()
+        cancel()
+
+    with _handling([signal.SIGINT, signal.SIGTERM], handle):
+        yield interrupted
+
+
+@contextlib.contextmanager
+def _handling(numbers: list[signal.Signals], handler: Callable[..., Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
+            for number in numbers:
+                stack.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
+        yield

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from thermo_engine.answers import Equivalence, Task
 from thermo_engine.cli.flags import (
     VOTING,
     BetaFlag,
@@ -18,11 +19,11 @@ from thermo_engine.cli.flags import (
     ThetaFlag,
 )
 from thermo_engine.cli.terminal import print_json, print_table, print_vote, safe, stderr, stdout
-from thermo_engine.errors import InputError, doubt
+from thermo_engine.errors import InputError, warn
 from thermo_engine.evaluation.folder import RunFolder
-from thermo_engine.evaluation.grades import GradedRun, Mark, grade_run
-from thermo_engine.tables import RecordedProblem, RecordedTrace, read_problems, refuse_column_flags
-from thermo_engine.voting import EarlyStop, Election, Equivalence, Task, Vote, VoteRule, confidence_weight
+from thermo_engine.evaluation.grades import Grade, GradedRun, grade_run
+from thermo_engine.readers import RecordedProblem, RecordedTrace, read_problems, refuse_column_flags
+from thermo_engine.voting import EarlyStop, Vote, VoteRule, VoteTracker, confidence_weight
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def _with_logprobs(run: GradedRun) -> set[str]:
     if run.marks and not methods:
         raise InputError(f"{run.folder.path} has no log-probabilities to vote by; make a run with eval --logprobs")
     if others := sorted({mark.method for mark in run.marks} - methods):
-        doubt(f"the traces of {', '.join(others)} are left out, since they have no log-probabilities")
+        warn(f"the traces of {', '.join(others)} are left out, since they have no log-probabilities")
     return methods
 
 
@@ -131,7 +132,7 @@ def _from_run(run: GradedRun, methods: Container[str]) -> list[RecordedProblem]:
     return problems
 
 
-def _recorded(mark: Mark, tau: float) -> RecordedTrace:
+def _recorded(mark: Grade, tau: float) -> RecordedTrace:
     weight = confidence_weight([] if mark.mean_logprob is None else [mark.mean_logprob])
     return RecordedTrace(tau, mark.sample, mark.answer, True, mark.n_tokens, weight)
 
@@ -151,18 +152,18 @@ def _accuracies(run: GradedRun, outcomes: list[_Outcome]) -> list[str]:
 def _replay(problem: RecordedProblem, rule: VoteRule, equivalence: Equivalence, early_stop: EarlyStop) -> _Outcome:
     traces = problem.traces
     try:
-        election = Election([t.tau for t in traces], [t.sample for t in traces], rule, equivalence, early_stop)
+        tracker = VoteTracker([t.tau for t in traces], [t.sample for t in traces], rule, equivalence, early_stop)
     except InputError as error:
         raise InputError(f"id {problem.id!r}: {error}") from None
     finished = {index: trace.answer for index, trace in enumerate(traces) if trace.finished}
     weights = {index: trace.weight for index, trace in enumerate(traces)} if rule.takes_weights else None
-    used = election.replay(finished, weights)
+    used = tracker.replay(finished, weights)
 
     def tokens(indices: list[int]) -> int | None:
         counts = [traces[index].n_tokens for index in indices]
         return None if None in counts else sum(filter(None, counts))
 
-    return _Outcome(problem, election.vote(), len(used), tokens(used), tokens(list(finished)))
+    return _Outcome(problem, tracker.vote(), len(used), tokens(used), tokens(list(finished)))
 
 
 def _record(outcome: _Outcome) -> dict[str, object]:

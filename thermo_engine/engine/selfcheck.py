@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from thermo_engine.checkpoint import ModelConfig, Weights
-from thermo_engine.checkpoint.random_tensors import RandomTensors
+from thermo_engine.checkpoint.tensors import RandomTensors
 from thermo_engine.engine.batch import Reading
 from thermo_engine.engine.decoder import Decoder
 from thermo_engine.engine.runner import DRAWS_AT_ONCE, Runner

@@ -1,4 +1,4 @@
-"""Turns a benchmark's name, or a file of the user's own, into problems."""
+"""Turns a benchmark's name, or a file or rows of the user's own, into problems."""
 
 import hashlib
 import os
@@ -8,15 +8,16 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+
 from thermo_engine.api.checks import brief
 from thermo_engine.api.options import warn_of_option_columns
-from thermo_engine.errors import InputError, doubt
-from thermo_engine.evaluation.problems import CodeTest, GradedTask, Problem, ProblemSet, required
-from thermo_engine.tables import ColumnFlags, Columns, Row, implied_task, prompts_in, read_rows
-from thermo_engine.tables.choices import lettered
-from thermo_engine.tables.columns import Roles
-from thermo_engine.tables.gold import GOLD_COLUMNS, Gold, resolve_golds
-from thermo_engine.tables.prompts import PROMPT_ROLES, with_paragraph
+from thermo_engine.checkpoint.config import one_line
+from thermo_engine.errors import InputError, ThermoError, warn
+from thermo_engine.evaluation.manifest import CodeTest, GradedTask, Problem, ProblemSet, required
+from thermo_engine.readers import ColumnFlags, Columns, Row, implied_task, prompts_in, read_rows
+from thermo_engine.readers.prompts import GOLD_COLUMNS, PROMPT_ROLES, Gold, lettered, resolve_golds, with_paragraph
+from thermo_engine.readers.rows import Roles
 
 Problems = str | os.PathLike[str] | Iterable[Mapping[str, Any]]  # A benchmark's name, a file, or rows.
 
@@ -111,7 +112,7 @@ def load_problems(
 
 
 def _fetch(benchmark: Benchmark) -> Path:
-    from thermo_engine.evaluation.hub import fetch  # Slow to import.
+    from thermo_engine.evaluation.benchmarks import fetch  # Slow to import.
 
     return fetch(benchmark.repo, benchmark.file, benchmark.revision)
 
@@ -150,7 +151,7 @@ def _from_prompts(rows: Iterable[Row], task: GradedTask | None) -> tuple[GradedT
     prompts = prompts_in(rows)
     warn_of_option_columns((each.row for each in prompts), "set it for the whole run or for a method")
     if row := next((each.row for each in prompts if each.row.value("overrides")), None):
-        doubt(f"{row.where}: `overrides` is ignored, since a method has the same options for every problem")
+        warn(f"{row.where}: `overrides` is ignored, since a method has the same options for every problem")
     task = task or implied_task(prompts)
     golds = resolve_golds([Gold.of(each.row, each.options) for each in prompts], keep_texts=task != "choice")
     return task, [Problem(p.id, p.prompt, gold, _level(p.row)) for p, gold in zip(prompts, golds, strict=True)]
@@ -193,3 +194,26 @@ def _instructed(problem: Problem, instruction: str | None) -> Problem:
     if isinstance(prompt[-1], int):
         raise InputError(f"problem {problem.id} is given as token ids; leave out --instruction")
     return replace(problem, prompt=with_paragraph(prompt, instruction))
+
+
+_TIMEOUT_SECONDS = 15
+
+
+def fetch(repo: str, file: str, revision: str) -> Path:
+    if isinstance(cached := try_to_load_from_cache(repo, file, revision=revision, repo_type="dataset"), str):
+        return Path(cached)
+    try:
+        # With no network this fails at once, where a download would retry for long.
+        get_hf_file_metadata(hf_hub_url(repo, file, revision=revision, repo_type="dataset"), timeout=_TIMEOUT_SECONDS)
+        return Path(hf_hub_download(repo, file, revision=revision, repo_type="dataset"))
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{repo} is gated; accept its terms at https://huggingface.co/datasets/{repo}, then run `hf auth login` "
+            f"or set HF_TOKEN. If you have {file} already, give it with --data FILE"
+        ) from error
+    except Exception as error:  # The client lets through the errors of whichever HTTP library it is built on.
+        cause = f"HTTP {error.response.status_code}" if isinstance(error, errors.HfHubHTTPError) else one_line(error)
+        raise ThermoError(
+            f"the data set {repo} could not be fetched from the Hub ({cause}); "
+            f"check the network and retry, or give a copy of its {file} with --data FILE"
+        ) from error

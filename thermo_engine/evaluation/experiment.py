@@ -1,22 +1,173 @@
-"""What `eval` is asked for. Each field mirrors the flag of the same name."""
+"""What `eval` is asked for, and the variants of the methods that it compares. Each field mirrors a flag."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import random
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+import numpy as np
+
+from thermo_engine.api.checks import brief
 from thermo_engine.api.config import EngineConfig, Speculate
+from thermo_engine.api.options import Options
+from thermo_engine.api.sweeps import parse_taus, parse_temperatures
 from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.benchmarks import Problems
-from thermo_engine.evaluation.methods import Methods
-from thermo_engine.evaluation.problems import GradedTask
-from thermo_engine.tables import ColumnFlags
+from thermo_engine.evaluation.manifest import SETTINGS, GradedTask
+from thermo_engine.readers import ColumnFlags, read_text
 from thermo_engine.voting import VoteRule
 
 if TYPE_CHECKING:
     from thermo_engine.api.engine import Engine, EngineClient
+
+METHODS = ("rs", "dts", "ats", "layerwise", "headwise")
+
+_WIDTH = 11
+_TEMPERATURE = 0.8
+_MAP_VALUES = (0.9, 0.95, 1.0, 1.05, 1.1)
+
+Methods = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Mapping[str, Mapping[str, Any] | None]
+
+_OPTIONS = ("tau", "temperature", "n", "vote", *SETTINGS)
+_MAX_METHODS, _MAX_NAME = 64, 64
+_EXAMPLE = "a table for each method, such as [hot] and then tau = 1.1"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """`taus` is what `ats` sweeps, and `temperatures` what `dts` sweeps. They are equally long."""
+
+    taus: list[Any]
+    temperatures: list[float]
+    temperature: float  # Of every method but `dts`.
+
+    @classmethod
+    def parse(cls, tau: Any, temperature: Any) -> "Grid":
+        """A sweep that is not given covers the paper's range in as many steps as the other has."""
+        taus = None if tau is None else parse_taus(tau).tolist()
+        temperatures = parse_temperatures(_TEMPERATURE if temperature is None else temperature).tolist()
+        swept = temperatures if len(temperatures) > 1 else None
+        width = len(taus or swept or range(_WIDTH))
+        if swept and len(swept) != width:
+            raise InputError(
+                f"--tau has {width} values and --temperature has {len(swept)}; equal budgets need as many of each"
+            )
+        for flag, values in (("--tau", taus), ("--temperature", swept)):
+            _check_distinct(flag, values or [])
+        fixed = _TEMPERATURE if swept else temperatures[0]
+        return cls(
+            taus or _spread(0.9, 1.1, width), swept or (_spread(0.2, 1.2, width) if width > 1 else [fixed]), fixed
+        )
+
+    def variants(self, method: str, seed: int, layers: int, heads: int) -> list[dict[str, Any]]:
+        """As the manifest stores them."""
+        if method == "dts":
+            return [_variant(1.0, temperature) for temperature in self.temperatures]
+        if method in ("rs", "ats"):
+            return [_variant(tau, self.temperature) for tau in ([1.0] if method == "rs" else self.taus)]
+        maps = _drawn_maps(method, seed, len(self.taus), layers, heads if method == "headwise" else 1)
+        return [_variant(tau, self.temperature) for tau in maps]
+
+
+def variants_of(options: Options) -> list[dict[str, Any]]:
+    """Those of a user's own method: each τ at each temperature."""
+    _check_distinct("--tau", options.taus)
+    _check_distinct("--temperature", options.temperatures)
+    return [_variant(tau, heat) for tau in options.taus.tolist() for heat in options.temperatures.tolist()]
+
+
+def _check_distinct(flag: str, values: Any) -> None:
+    if len(np.unique(np.float32(values), axis=0)) < len(values):
+        raise InputError(f"{flag} has a value twice; for more samples, raise -n")
+
+
+def _variant(tau: Any, temperature: float) -> dict[str, Any]:
+    variant = {"tau": round(float(np.mean(tau)), 12), "temperature": temperature}
+    return variant | {"tau_map": tau} if isinstance(tau, list) else variant
+
+
+def _spread(first: float, last: float, count: int) -> list[float]:
+    return [round(float(value), 6) for value in np.linspace(first, last, count)]
+
+
+def _drawn_maps(method: str, seed: int, count: int, layers: int, heads: int) -> list[list[list[float]]]:
+    """They all differ, since two equal maps would give the same traces."""
+    if len(_MAP_VALUES) ** (layers * heads) < count:
+        raise InputError(f"this model is too small to have {count} different {method} maps")
+    generator = random.Random(f"{method} {seed}")
+    maps: list[list[list[float]]] = []
+    while len(maps) < count:
+        if (drawn := [generator.choices(_MAP_VALUES, k=heads) for _ in range(layers)]) not in maps:
+            maps.append(drawn)
+    return maps
+
+
+def parse_methods(given: Methods) -> dict[str, dict[str, Any]]:
+    """Each method's options by its name. The paper's methods have none, and come first."""
+    tables = list(given.items()) if isinstance(given, Mapping) else [*_listed(given)]
+    methods: dict[str, dict[str, Any]] = {}
+    for name, table in tables:
+        options = _checked(name, {} if table is None else table)
+        if methods.setdefault(name, options) is not options and name not in METHODS:
+            raise InputError(f"--methods has two methods named {name!r}; rename one")
+    if not 1 <= len(methods) <= _MAX_METHODS:
+        raise InputError(f"--methods must have 1 to {_MAX_METHODS} methods, not {len(methods):,}")
+    return {name: {} for name in METHODS if name in methods} | methods
+
+
+def _listed(given: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(given, str) and not os.path.isfile(os.path.expanduser(given)):  # A file's name may have a comma.
+        given = given.split(",")
+    for item in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
+        text = str(item).strip()
+        if text.lower() in METHODS:
+            yield text.lower(), {}
+        elif text.lower().endswith(".toml"):
+            yield from _from_file(Path(text).expanduser())
+        else:
+            raise InputError(f"--methods must be a list from {','.join(METHODS)}, or a .toml file, not {brief(item)}")
+
+
+def _from_file(file: Path) -> Iterable[tuple[str, Any]]:
+    try:
+        tables = tomllib.loads(read_text(file))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"--methods {file} is not valid TOML: {error}") from None
+    if tables.keys() == {"methods"} and isinstance(inner := tables["methods"], dict):
+        tables = inner if all(isinstance(table, dict) for table in inner.values()) else tables
+    if not tables:
+        raise InputError(f"--methods {file} has no methods; give {_EXAMPLE}")
+    for name, table in tables.items():
+        if not isinstance(table, dict):
+            raise InputError(f"--methods {file}: `{name}` is outside any method; give {_EXAMPLE}")
+        for option in ("tau", "tau_gain"):  # A file of numbers is looked for beside the methods first.
+            if isinstance(value := table.get(option), str) and os.path.isfile(file.parent / value):
+                table[option] = str(file.parent / value)
+        yield name, table
+
+
+def _checked(name: object, table: object) -> dict[str, Any]:
+    if not isinstance(name, str) or not name.strip() or len(name) > _MAX_NAME or not name.isprintable():
+        raise InputError(f"a method's name must be printable text of 1 to {_MAX_NAME} characters, not {brief(name)}")
+    if not isinstance(table, Mapping):
+        raise InputError(f"method {name!r} must be a mapping of options, such as {{'tau': 1.1}}, not {brief(table)}")
+    if name in METHODS and table:
+        raise InputError(f"method {name!r} is one of the paper's, and takes no options; give yours another name")
+    options = {str(option).replace("-", "_"): value for option, value in table.items()}
+    for option, value in options.items():
+        if option in _OPTIONS:
+            continue
+        if isinstance(value, Mapping):  # TOML reads the heading [tau1.1] as a table within a table.
+            raise InputError(f'method {name!r} holds a table {option!r}; quote a name with a dot: ["{name}.{option}"]')
+        close = get_close_matches(option, _OPTIONS, 1)
+        way_out = f"did you mean {close[0]!r}?" if close else f"a method may set {', '.join(_OPTIONS)}"
+        raise InputError(f"method {name!r} has no option {option!r}; {way_out}")
+    return options
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,20 +10,18 @@ from itertools import islice
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from thermo_engine.answers import Equivalence, verdict
 from thermo_engine.errors import InputError
-from thermo_engine.evaluation.code_blocks import extract_code
 from thermo_engine.evaluation.folder import GRADES, RunFolder, StoredTrace
-from thermo_engine.evaluation.manifest import Manifest, Slot
-from thermo_engine.evaluation.problems import Problem
-from thermo_engine.evaluation.programs import passes_all
+from thermo_engine.evaluation.manifest import Manifest, Problem, Slot
+from thermo_engine.evaluation.programs import extract_code, passes_all
 from thermo_engine.evaluation.sandbox import Sandbox
-from thermo_engine.voting import Equivalence, verdict
 
 _CODE_BATCH = 256
 _UNSTATED = {"isolation": None, "ungraded": False, "mean_logprob": None}  # A row leaves these out.
 
 
-class Mark(NamedTuple):
+class Grade(NamedTuple):
     """A row of grades.jsonl."""
 
     id: str
@@ -52,12 +50,12 @@ class GradedRun:
     folder: RunFolder
     manifest: Manifest
     problems: dict[str, Problem]
-    marks: list[Mark] = field(default_factory=list)
+    marks: list[Grade] = field(default_factory=list)
     not_run: int = 0  # Programs that there was no leave to run.
 
-    def by_problem(self) -> dict[str, dict[Slot, Mark]]:
+    def by_problem(self) -> dict[str, dict[Slot, Grade]]:
         """In the order of the problems. Where a slot was stored twice, as by joining files, the first counts."""
-        found: dict[str, dict[Slot, Mark]] = {id: {} for id in self.problems}
+        found: dict[str, dict[Slot, Grade]] = {id: {} for id in self.problems}
         slots: dict[Slot, Slot] = {}
         for mark in self.marks:
             found[mark.id].setdefault(slots.setdefault(mark.slot, mark.slot), mark)
@@ -90,18 +88,18 @@ def grade_run(
     return run
 
 
-def _line(mark: Mark) -> bytes:
+def _line(mark: Grade) -> bytes:
     row = {name: value for name, value in mark._asdict().items() if value is not _UNSTATED.get(name, ...)}
     return json.dumps(row, separators=(",", ":")).encode() + b"\n"
 
 
-def _stored_marks(run: GradedRun) -> tuple[list[Mark], int]:
+def _stored_marks(run: GradedRun) -> tuple[list[Grade], int]:
     """And where their traces end. Marks that no longer line up with the traces are dropped."""
     with (
         suppress(OSError, ValueError, TypeError, LookupError, StopIteration),
         (run.folder.path / GRADES).open() as file,
     ):
-        marks = [Mark(**json.loads(line)) for line in file]
+        marks = [Grade(**json.loads(line)) for line in file]
         last, trace = marks[-1], next(run.folder.traces(marks[-1].offset))
         lines_up = (trace.row["id"], trace.slot, trace.row["n_tokens"]) == (last.id, last.slot, last.n_tokens)
         if lines_up and all(mark.id in run.problems for mark in marks):
@@ -117,7 +115,7 @@ def _checked(run: GradedRun, start: int) -> Iterator[StoredTrace]:
         yield trace
 
 
-def _mark(run: GradedRun, traces: Iterator[StoredTrace]) -> Iterator[Mark]:
+def _mark(run: GradedRun, traces: Iterator[StoredTrace]) -> Iterator[Grade]:
     task = run.manifest.task
     assert task != "code"
     known: dict[str, dict[str, tuple[bool | None, int | None]]] = defaultdict(dict)  # By problem and answer.
@@ -141,7 +139,7 @@ def _mark(run: GradedRun, traces: Iterator[StoredTrace]) -> Iterator[Mark]:
             yield _new_mark(trace, answer, *known[id][answer])
 
 
-def _mark_code(run: GradedRun, traces: Iterator[StoredTrace], sandbox: Sandbox) -> Iterator[Mark]:
+def _mark_code(run: GradedRun, traces: Iterator[StoredTrace], sandbox: Sandbox) -> Iterator[Grade]:
     while batch := list(islice(traces, _CODE_BATCH)):
         attempts = []
         for row, _, _ in batch:
@@ -154,10 +152,10 @@ def _mark_code(run: GradedRun, traces: Iterator[StoredTrace], sandbox: Sandbox) 
                 yield _new_mark(trace, None, passed, None)._replace(isolation=sandbox.isolation)
 
 
-def _new_mark(trace: StoredTrace, answer: str | None, correct: bool | None, pool: int | None) -> Mark:
+def _new_mark(trace: StoredTrace, answer: str | None, correct: bool | None, pool: int | None) -> Grade:
     row = trace.row
     ending, n_tokens = row["finish_reason"], row["n_tokens"]
-    mark = Mark(row["id"], *trace.slot, answer, bool(correct), pool, ending, n_tokens, trace.start)
+    mark = Grade(row["id"], *trace.slot, answer, bool(correct), pool, ending, n_tokens, trace.start)
     return mark._replace(ungraded=correct is None, mean_logprob=_mean(row.get("logprobs")))
 
 

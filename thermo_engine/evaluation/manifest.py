@@ -1,15 +1,78 @@
-"""What a run folder says about itself, and whether another command may add to it."""
+"""What a run folder says about itself and its problems, and whether another command may add to it."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from thermo_engine.api.options import Options
 from thermo_engine.errors import InputError
-from thermo_engine.evaluation.problems import GradedTask
+from thermo_engine.readers import Row
 from thermo_engine.voting import VoteRule
+
+GradedTask = Literal["math", "choice", "text", "code"]
+
+
+@dataclass(frozen=True)
+class CodeTest:
+    """HumanEval's form: the start of a function, and code that defines `check(function)`."""
+
+    stub: str
+    test: str
+    entry_point: str
+
+    @classmethod
+    def from_row(cls, row: Row) -> "CodeTest":
+        stub, test, entry_point = (required(row, name) for name in ("prompt", "test", "entry_point"))
+        if not entry_point.strip().isidentifier():
+            raise row.error(f"`entry_point` must be a function's name, not {entry_point[:40]!r}")
+        return cls(stub, test, entry_point.strip())
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A row of problems.jsonl. It has a gold answer or a test of code."""
+
+    id: str
+    prompt: str | list[Any]  # With the instruction, before the chat template.
+    gold: str | None = None
+    level: str | None = None
+    code: CodeTest | None = None
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Problem":
+        code = CodeTest(**fields["code"]) if fields.get("code") else None
+        return cls(fields["id"], fields["prompt"], fields.get("gold"), fields.get("level"), code)
+
+
+@dataclass(frozen=True)
+class ProblemSet:
+    """All the problems of a benchmark or a file, whatever the offset and limit."""
+
+    name: str
+    task: GradedTask
+    source: str
+    problems: list[Problem]
+
+    @cached_property
+    def lines(self) -> bytes:
+        rows = ({name: value for name, value in asdict(p).items() if value is not None} for p in self.problems)
+        return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+    @property
+    def sha256(self) -> str:
+        """Of the problems and not of their file, so that a copy in another format is the same data."""
+        return hashlib.sha256(self.lines).hexdigest()
+
+
+def required(row: Row, role: str) -> str:
+    if (text := row.text(role)) is None:
+        raise row.missing(role)
+    return text
+
 
 FORMAT_VERSION = 1
 

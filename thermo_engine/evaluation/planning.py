@@ -1,6 +1,7 @@
-"""Works out which traces an experiment still lacks. It needs no weights, so bad input is refused early."""
+"""Works out which traces an experiment lacks, and their cost. It needs no weights, so errors come early."""
 
 import json
+import math
 from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -18,26 +19,27 @@ from thermo_engine.api.job import Job, Variant, make_jobs, tau_maps, wanted_toke
 from thermo_engine.api.options import Options
 from thermo_engine.api.sweeps import parse_taus
 from thermo_engine.checkpoint import Checkpoint
-from thermo_engine.checkpoint.identity import folder_hash
-from thermo_engine.errors import InputError, doubt
+from thermo_engine.checkpoint.source import folder_hash
+from thermo_engine.checkpoint.weights import HEAD, tensor_shapes
+from thermo_engine.errors import InputError, warn
 from thermo_engine.evaluation.benchmarks import load_problems
-from thermo_engine.evaluation.experiment import Experiment
-from thermo_engine.evaluation.folder import CUT_OFF, RunFolder, StoredTrace
+from thermo_engine.evaluation.experiment import METHODS, Experiment, Grid, parse_methods, variants_of
+from thermo_engine.evaluation.folder import CUT_OFF, RunFolder, StoredTrace, check_usable
 from thermo_engine.evaluation.manifest import (
     SETTINGS,
+    GradedTask,
     Manifest,
     OwnMethod,
+    Problem,
+    ProblemSet,
     Settings,
     Slot,
     options_of,
     settings_of,
     without_unstated,
 )
-from thermo_engine.evaluation.methods import METHODS, Grid, parse_methods, variants_of
-from thermo_engine.evaluation.problems import GradedTask, Problem, ProblemSet
-from thermo_engine.evaluation.writer import check_usable
 
-MOST_RUN_TRACES = 20_000_000  # The paper's largest run has 435,270.
+MAX_RUN_TRACES = 20_000_000  # The paper's largest run has 435,270.
 
 _END_OF_FUNCTION = ("\ndef ", "\nclass ", "\nif ", "\nprint(", "\nassert ", "\n#")
 
@@ -151,8 +153,8 @@ def make_plan(experiment: Experiment) -> Plan:
     n = manifest.n
     if folder and earlier:
         manifest = earlier.extended(manifest, folder.path)
-    if (traces := len(chosen) * sum(manifest.budget(method, n) for method in methods)) > MOST_RUN_TRACES:
-        raise InputError(f"this run has {traces:,} traces, and the limit is {MOST_RUN_TRACES:,}; lower -n or --limit")
+    if (traces := len(chosen) * sum(manifest.budget(method, n) for method in methods)) > MAX_RUN_TRACES:
+        raise InputError(f"this run has {traces:,} traces, and the limit is {MAX_RUN_TRACES:,}; lower -n or --limit")
     slots = [slot for method in methods for slot in manifest.slots(method, n)]
     plan = Plan(folder, checkpoint, problems, manifest, [p.id for p in chosen], slots, experiment.speculate)
     plan.jobs  # noqa: B018 (Making them checks every prompt.)
@@ -167,7 +169,7 @@ def _problems(experiment: Experiment, earlier: Manifest | None) -> ProblemSet:
     if earlier and earlier.data_sha256 != problems.sha256 and not experiment.column:
         with suppress(InputError):
             if (without_options := load(column="options=")).sha256 == earlier.data_sha256:
-                doubt(f"the prompts of {experiment.out} lack their options; to letter them in, give another --out")
+                warn(f"the prompts of {experiment.out} lack their options; to letter them in, give another --out")
                 return without_options
     return problems
 
@@ -250,4 +252,40 @@ def _new_manifest(
         own_methods={name: own if own.n else replace(own, width=width) for name, own in own_methods.items()},
         early_stop_confidence=options.early_stop_confidence,
         created_by=f"thermo-engine {version('thermo-engine')}",
+    )
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What `eval --dry-run` prints."""
+
+    problems: int
+    methods: list[str]
+    traces: int
+    traces_to_make: int
+    most_tokens: int  # If every trace still to make ran to its limit.
+    dtype: str  # That the bytes are counted in.
+    weights_bytes: int
+    kv_bytes_per_trace: int  # The longest that there can be, with its prompt: the least cache that will do.
+    kv_bytes_per_problem: int  # For all of its traces to run at once.
+
+
+def forecast(plan: Plan) -> Forecast:
+    config, work = plan.checkpoint.config, plan.missing()
+    dtype = plan.manifest.dtype or "bfloat16"  # What `auto` means is in the weights, which may not be here yet.
+    size = 4 if dtype == "float32" else 2
+    shapes = [shape for name, shape in tensor_shapes(config).items() if not (config.tied and name == HEAD)]
+    per_trace = max(len(job.tokens) + job.max_tokens for jobs in plan.jobs.values() for job in jobs.values())
+    per_trace *= 2 * config.layers * config.kv_heads * config.head_dim * size
+    return Forecast(
+        problems=len(plan.ids),
+        methods=list(dict.fromkeys(slot.method for slot in plan.slots)),
+        traces=len(plan.ids) * len(plan.slots),
+        traces_to_make=sum(len(item.slots) for item in work),
+        most_tokens=sum(len(item.slots) * item.job.max_tokens for item in work)
+        - sum(len(tokens) for item in work for tokens in item.job.replies_so_far.values()),
+        dtype=dtype,
+        weights_bytes=size * sum(map(math.prod, shapes)),
+        kv_bytes_per_trace=per_trace,
+        kv_bytes_per_problem=per_trace * len(plan.slots),
     )

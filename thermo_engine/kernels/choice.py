@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from thermo_engine.errors import InputError, ThermoError, doubt
+from thermo_engine.errors import InputError, ThermoError, warn
 from thermo_engine.kernels.interface import Backend
 from thermo_engine.kernels.machine import unusable_gpu, usable_cores
 from thermo_engine.kernels.reference import ReferenceBackend
@@ -64,7 +64,7 @@ def _device(name: str) -> torch.device:
     reason = None if available else unusable_gpu(torch.version.cuda)
     if name == "auto" and not available:
         if reason:
-            doubt(f"running on the CPU: {reason}. --device cpu turns this warning off")
+            warn(f"running on the CPU: {reason}. --device cpu turns this warning off")
         return torch.device("cpu")
     if not available or int(match[1] or 0) >= torch.cuda.device_count():
         reason = reason or f"torch {torch.__version__} finds no such CUDA device; use --device cpu"

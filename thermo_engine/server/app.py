@@ -1,25 +1,29 @@
-"""The routes, and the checks that turn a request away before it costs the engine anything."""
+"""The routes, the checks that turn a request away before it costs the engine anything, and the socket."""
 
 import asyncio
+import ipaddress
 import secrets
+import socket
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import prometheus_client
+import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from thermo_engine.api.engine import EngineClient
+from thermo_engine.errors import InputError
 from thermo_engine.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, JsonBody, TokenizeBody
 from thermo_engine.server.choices import detokenize, tokenize
 from thermo_engine.server.completion import Completion
+from thermo_engine.server.errors import ApiError, as_api_error
 from thermo_engine.server.metrics import Metrics
 from thermo_engine.server.policy import Policy
-from thermo_engine.server.refusals import Refusal, as_refusal
-from thermo_engine.server.relay import CLIENT_LEFT, Relay, chunk_seconds, refuse
+from thermo_engine.server.response import CLIENT_LEFT, CompletionResponse, chunk_seconds, refuse
 
 UPLOAD_SECONDS = 60.0  # The longest pause within a request's body.
 
@@ -33,7 +37,7 @@ def make_app(engine: EngineClient, policy: Policy) -> FastAPI:
     v1.post("/completions")(routes.completions)
     v1.get("/models")(routes.models)
     v1.get("/models/{name:path}")(routes.model)
-    app = FastAPI(openapi_url=None, exception_handlers={Refusal: _on_refusal, HTTPException: _on_no_route})
+    app = FastAPI(openapi_url=None, exception_handlers={ApiError: _on_refusal, HTTPException: _on_no_route})
     app.include_router(v1)
     for path, route in (("/tokenize", routes.tokenize), ("/detokenize", routes.detokenize)):
         app.post(path, dependencies=[Depends(routes.check_key)])(route)
@@ -59,7 +63,7 @@ class _Routes:
             key.encode("latin-1"), self._policy.api_key.encode()
         ):
             self._metrics.requests.labels(401).inc()
-            raise Refusal(401, "send this server's key as `Authorization: Bearer KEY`", code="invalid_api_key")
+            raise ApiError(401, "send this server's key as `Authorization: Bearer KEY`", code="invalid_api_key")
 
     async def chat(self, request: Request) -> Response:
         return await self._complete(request, ChatBody)
@@ -95,7 +99,7 @@ class _Routes:
         self._check_model(body.model)
         if self._open >= self._policy.max_requests:
             message = f"the queue is full, at {self._policy.max_requests:,} requests; try again shortly"
-            raise Refusal(429, message, code="queue_full")
+            raise ApiError(429, message, code="queue_full")
         return body
 
     async def _convert(self, request: Request, kind: type[B], convert: Callable[[B], dict[str, Any]]) -> Response:
@@ -105,14 +109,14 @@ class _Routes:
         try:
             return JSONResponse(await asyncio.to_thread(convert, body))
         except Exception as error:
-            raise as_refusal(error, kind.model_fields) from None
+            raise as_api_error(error, kind.model_fields) from None
         finally:
             self._open -= 1
 
     async def _complete(self, request: Request, kind: type[Body]) -> Response:
         try:
             body = await self._admit(request, kind)
-        except Refusal as refusal:
+        except ApiError as refusal:
             self._metrics.requests.labels(refusal.status).inc()
             raise
         self._open += 1
@@ -124,16 +128,16 @@ class _Routes:
             if status == 200:
                 self._metrics.request_seconds.observe(time.monotonic() - began)
 
-        return Relay(
+        return CompletionResponse(
             Completion(self._engine, self._policy, self._metrics, lambda: chunk_seconds(self._open), body), on_end
         )
 
     async def _read(self, request: Request) -> bytes:
         # A web page can post the other types to a server on its visitor's loopback, with no preflight.
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise Refusal(415, "send the header `Content-Type: application/json`")
+            raise ApiError(415, "send the header `Content-Type: application/json`")
         limit, data = self._policy.max_body, bytearray()
-        too_large = Refusal(413, f"the body is over this server's limit of {limit:,} bytes", code="request_too_large")
+        too_large = ApiError(413, f"the body is over this server's limit of {limit:,} bytes", code="request_too_large")
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
         try:
@@ -143,22 +147,81 @@ class _Routes:
                 if len(data) > limit:
                     raise too_large
         except TimeoutError:
-            raise Refusal(408, f"no more of the body came for {UPLOAD_SECONDS:g} s; send it again") from None
+            raise ApiError(408, f"no more of the body came for {UPLOAD_SECONDS:g} s; send it again") from None
         except ClientDisconnect:
-            raise Refusal(CLIENT_LEFT, "the client left") from None
+            raise ApiError(CLIENT_LEFT, "the client left") from None
         return bytes(data)
 
     def _check_model(self, name: str | None) -> None:
         if name not in (None, self._policy.model_name, self._engine.checkpoint.name):
             message = f"this server has only the model {self._policy.model_name!r}"
-            raise Refusal(404, message, param="model", code="model_not_found")
+            raise ApiError(404, message, param="model", code="model_not_found")
 
 
-async def _on_refusal(request: Request, refusal: Refusal) -> Response:
+async def _on_refusal(request: Request, refusal: ApiError) -> Response:
     return refuse(refusal)
 
 
 async def _on_no_route(request: Request, error: HTTPException) -> Response:
-    refusal = Refusal(error.status_code, f"{error.detail}: {request.method} {request.url.path[:200]}")
+    refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path[:200]}")
     refusal.headers = dict(error.headers or {})
     return refuse(refusal)
+
+
+STALL_SECONDS = 3.0  # While the server stops: how long a client may take to finish its upload, or go without reading.
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Takes the address at once, so that a busy port is known before a model loads. It does not listen yet."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"--host {host} is not an address: {error}") from None
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        listener.close()
+        raise InputError(f"cannot listen on {host} port {port}: {error.strerror}; change --port or --host") from None
+    return listener
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    """On SIGTERM or Ctrl-C, uvicorn stops listening, lets the open requests finish, and raises the signal again."""
+
+    def __init__(self, app: FastAPI, on_ready: Callable[[], None]) -> None:
+        # Clients keep an idle connection for 5 s, and race with a server that drops it at the same moment.
+        super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_keep_alive=75))
+        self._on_ready = on_ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        dropping = asyncio.create_task(self._drop_stalled())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            dropping.cancel()
+
+    async def _drop_stalled(self) -> None:
+        """uvicorn would wait for ever on a client that does not finish its request, or does not read its reply."""
+        while True:
+            connections: list[Any] = list(self.server_state.connections)
+            unsent = {each: each.transport.get_write_buffer_size() for each in connections}
+            await asyncio.sleep(STALL_SECONDS)
+            for each in filter(self.server_state.connections.__contains__, connections):
+                is_uploading = each.cycle and each.cycle.more_body
+                if is_uploading or 0 < unsent[each] == each.transport.get_write_buffer_size():
+                    each.transport.abort()

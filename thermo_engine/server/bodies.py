@@ -10,9 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from thermo_engine.api.job import Prompt
 from thermo_engine.api.options import MAX_TOP_LOGPROBS
 from thermo_engine.checkpoint.chat import Ending
-from thermo_engine.server.refusals import Refusal
+from thermo_engine.server.errors import ApiError
 
-MOST_STOPS, MOST_STOP_CHARACTERS = 32, 256  # Each is searched for after every token.
+MAX_STOPS, MAX_STOP_CHARACTERS = 32, 256  # Each is searched for after every token.
 
 # Clients send these unasked. At these values they ask for nothing, so there is nothing to ignore.
 _NEUTRAL: dict[str, list[Any]] = {
@@ -76,9 +76,9 @@ class JsonBody(_Strict):
         try:
             given = pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
-            raise Refusal(400, f"the body is not JSON: {error}") from None
+            raise ApiError(400, f"the body is not JSON: {error}") from None
         if not isinstance(given, dict):
-            raise Refusal(400, "the body must be a JSON object")
+            raise ApiError(400, "the body must be a JSON object")
         asked = {name: _whole(value) for name, value in given.items() if value is not None}
         for name, value in list(asked.items()):
             if name not in cls.model_fields and value in _NEUTRAL.get(name, ()):
@@ -91,8 +91,8 @@ class JsonBody(_Strict):
             fault = error.errors()[0]
         param = ".".join(map(str, fault["loc"]))[:100]
         if fault["type"] == "extra_forbidden":
-            raise Refusal(400, f"{param} is not supported; leave it out", param=param, code="unsupported_parameter")
-        raise Refusal(400, f"{param}: {fault['msg'].removeprefix('Value error, ')}", param=param)
+            raise ApiError(400, f"{param} is not supported; leave it out", param=param, code="unsupported_parameter")
+        raise ApiError(400, f"{param}: {fault['msg'].removeprefix('Value error, ')}", param=param)
 
 
 class _ChatFields(_Strict):
@@ -114,7 +114,7 @@ class _ChatFields(_Strict):
             return "reply" if self.add_generation_prompt else "closed"
         if self.add_generation_prompt and "add_generation_prompt" in self.model_fields_set:
             message = "continue_final_message and add_generation_prompt cannot both be true"
-            raise Refusal(400, message, param="continue_final_message")
+            raise ApiError(400, message, param="continue_final_message")
         return "open"
 
 
@@ -215,8 +215,8 @@ class Body(JsonBody):
     @classmethod
     def _few_and_short(cls, stop: Any) -> Any:
         stops = stop if isinstance(stop, list) else [stop]
-        if len(stops) > MOST_STOPS or any(len(str(text)) > MOST_STOP_CHARACTERS for text in stops):
-            raise ValueError(f"the limit is {MOST_STOPS} texts of {MOST_STOP_CHARACTERS} characters")
+        if len(stops) > MAX_STOPS or any(len(str(text)) > MAX_STOP_CHARACTERS for text in stops):
+            raise ValueError(f"the limit is {MAX_STOPS} texts of {MAX_STOP_CHARACTERS} characters")
         return [text for text in stops if text != ""]
 
 
@@ -239,9 +239,9 @@ class ChatBody(Body, _ChatFields):
 
     def options(self) -> dict[str, Any]:
         if self.echo:
-            raise Refusal(400, "echo is supported only by /v1/completions", param="echo", code="unsupported_parameter")
+            raise ApiError(400, "echo is supported only by /v1/completions", param="echo", code="unsupported_parameter")
         if self.top_logprobs and not self.logprobs:
-            raise Refusal(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+            raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
         return super().options() | ({} if self.think is None else {"think": self.think})
 
 
@@ -262,7 +262,7 @@ class CompletionBody(Body):
         prompts: list[Prompt] = self.prompt if several else [self.prompt]
         for prompt in prompts:
             if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(type(i) is int for i in prompt))):
-                raise Refusal(400, "prompt must be text, a list of token ids, or a list of either", param="prompt")
+                raise ApiError(400, "prompt must be text, a list of token ids, or a list of either", param="prompt")
         return prompts
 
     def options(self) -> dict[str, Any]:

@@ -1,16 +1,80 @@
-"""Writes traces as OpenAI's choices, and the replies of /tokenize and /detokenize as vLLM does."""
+"""Writes traces as OpenAI's choices, with thinking and answer apart, and the replies of /tokenize and /detokenize."""
 
+import re
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from thermo_engine.api.job import Job
 from thermo_engine.api.results import Piece, Result, Trace
 from thermo_engine.checkpoint import Checkpoint, Tokenizer
 from thermo_engine.server.bodies import Body, DetokenizeBody, TokenizeBody
-from thermo_engine.server.refusals import Refusal
-from thermo_engine.server.thinking import AnswerUnwrapper, ThinkingSplitter
+from thermo_engine.server.errors import ApiError
+from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
 from thermo_engine.voting import Vote, VoteRule
-from thermo_engine.voting.count import enrol
+from thermo_engine.voting.tally import enrol
+
+_ANSWER_OPEN, _ANSWER_CLOSE = "<answer>", "</answer>"
+_ANSWER_TAG = re.compile(f"({_ANSWER_OPEN}|{_ANSWER_CLOSE})")
+
+
+class ThinkingSplitter:
+    """Thinking is a block that opens the reply. Its tags, and the line breaks around them, belong to neither part.
+
+    The parts do not depend on where the text was cut into pieces.
+    """
+
+    def __init__(self, starts_in_thinking: bool) -> None:
+        self._state: Literal["unknown", "thinking", "answer"] = "thinking" if starts_in_thinking else "unknown"
+        self._after_tag = starts_in_thinking
+        self._held = ""  # What may yet turn out to be a tag, or the line breaks before one.
+
+    def push(self, text: str, *, last: bool) -> tuple[str, str]:
+        """What is now certain of the thinking, and of the answer."""
+        text, self._held, thinking = self._held + text, "", ""
+        if self._state == "unknown":
+            if text.lstrip().startswith(THINK_OPEN):
+                text, self._state, self._after_tag = text.lstrip().removeprefix(THINK_OPEN), "thinking", True
+            elif THINK_OPEN.startswith(text.lstrip()) and not last:
+                text, self._held = "", text
+            else:
+                self._state = "answer"
+        if self._state == "thinking":
+            thinking, closed, text = self._trimmed(text).partition(THINK_CLOSE)
+            if closed:
+                thinking, self._state, self._after_tag = thinking.rstrip("\n"), "answer", True
+            elif not last:
+                begun = max(size for size in range(len(THINK_CLOSE)) if thinking.endswith(THINK_CLOSE[:size]))
+                certain = len(thinking[: len(thinking) - begun].rstrip("\n"))
+                thinking, self._held = thinking[:certain], thinking[certain:]
+        return thinking, self._trimmed(text)
+
+    def _trimmed(self, text: str) -> str:
+        if self._after_tag:
+            text = text.lstrip("\n")
+            self._after_tag = not text
+        return text
+
+
+class AnswerUnwrapper:
+    """Drops the tags that Hunyuan writes around every answer, and the line breaks inside them, as the text arrives."""
+
+    def __init__(self) -> None:
+        self._after_tag = False
+        self._held = ""  # What may yet turn out to be a tag, or the line breaks before one.
+
+    def push(self, text: str, *, last: bool) -> str:
+        parts, certain = _ANSWER_TAG.split(self._held + text), ""
+        for before, tag in zip(parts[:-1:2], parts[1::2], strict=True):
+            before = before.lstrip("\n") if self._after_tag else before
+            certain += before.rstrip("\n") if tag == _ANSWER_CLOSE else before
+            self._after_tag = True
+        rest = parts[-1].lstrip("\n") if self._after_tag else parts[-1]
+        tags = (_ANSWER_OPEN, _ANSWER_CLOSE)
+        begun = max(size for tag in tags for size in range(len(tag)) if rest.endswith(tag[:size]))
+        end = len(rest) if last else len(rest[: len(rest) - begun].rstrip("\n"))
+        self._after_tag, self._held = self._after_tag and not end, rest[end:]
+        return certain + rest[:end]
+
 
 Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
@@ -160,7 +224,7 @@ def tokenize(checkpoint: Checkpoint, body: TokenizeBody, usual_think: bool | Non
     """The ids that a completion of the same prompt or messages would start from. They may be too many for it."""
     tokenizer = checkpoint.tokenizer
     if (body.prompt is None) == (body.messages is None):
-        raise Refusal(400, "give either prompt or messages", param="prompt")
+        raise ApiError(400, "give either prompt or messages", param="prompt")
     if body.messages is None:
         text, adds_bos = body.prompt or "", body.add_special_tokens is not False
     else:
@@ -182,5 +246,5 @@ def tokenize(checkpoint: Checkpoint, body: TokenizeBody, usual_think: bool | Non
 def detokenize(checkpoint: Checkpoint, body: DetokenizeBody) -> dict[str, Any]:
     if unknown := [token for token in body.tokens if not 0 <= token < checkpoint.config.vocab]:
         message = f"tokens must be ids from 0 to {checkpoint.config.vocab - 1}, not {str(unknown[0])[:40]}"
-        raise Refusal(400, message, param="tokens")
+        raise ApiError(400, message, param="tokens")
     return {"prompt": checkpoint.tokenizer.decode_all(body.tokens)}

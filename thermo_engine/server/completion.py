@@ -14,10 +14,10 @@ from thermo_engine.api.options import Options
 from thermo_engine.evaluation.manifest import SCHEDULE
 from thermo_engine.server.bodies import Body, ChatBody
 from thermo_engine.server.choices import Choice, Json, Part, Scored, winner
+from thermo_engine.server.errors import ApiError
 from thermo_engine.server.metrics import Metrics
 from thermo_engine.server.policy import Policy
-from thermo_engine.server.refusals import Refusal
-from thermo_engine.tags import is_thinking
+from thermo_engine.thinking import is_thinking
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.
 MAX_UNREAD_TOKENS = 65_536  # A stream whose client is this far behind has its traces ended.
@@ -48,9 +48,9 @@ class Completion:
         options = self._policy.options(asked)
         if (traces := len(prompts) * options.traces) > limit:
             message = f"the prompts, tau and n ask for {traces:,} traces; this server's limit is {limit:,} a request"
-            raise Refusal(400, message, param="n", code="too_many_traces")
+            raise ApiError(400, message, param="n", code="too_many_traces")
         if options.rule and self.body.max_tokens == 0:
-            raise Refusal(400, "a vote needs max_tokens of at least 1", param="vote")
+            raise ApiError(400, "a vote needs max_tokens of at least 1", param="vote")
         self._prompts = prompts
         if isinstance(self.body, ChatBody):
             self._jobs = [replace(self._chat_job(self.body, options), stops_after_thinking=True)]

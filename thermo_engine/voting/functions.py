@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
+from thermo_engine.answers import extraction
+from thermo_engine.answers.equivalence import Equivalence
+from thermo_engine.answers.extraction import Task, check_task
+from thermo_engine.answers.grading import verdict
 from thermo_engine.errors import InputError, ThermoError
-from thermo_engine.voting import extraction
-from thermo_engine.voting.election import Election
-from thermo_engine.voting.equivalence import Equivalence
-from thermo_engine.voting.extraction import Task, check_task
-from thermo_engine.voting.grading import verdict
-from thermo_engine.voting.rule import Method, Vote, VoteRule, checked_weight
+from thermo_engine.voting.rules import Method, Vote, VoteRule, checked_weight
+from thermo_engine.voting.tracker import VoteTracker
 
 
 def extract_answer(text: str, task: Task = "math") -> str | None:
@@ -49,9 +49,9 @@ def vote(
         raise InputError("taus must have a positive number for each answer; for a τ map, give its mean")
     checked = [] if weights is None else [checked_weight(each) for each in _as_list(weights, "weights", len(given))]
     method: Method = "difficulty" if taus is not None else "majority" if weights is None else "weighted"
-    election = Election(levels, range(len(given)), VoteRule(method), _equivalence(task))
-    election.replay(dict(enumerate(given)), dict(enumerate(checked)) if checked else None)
-    return election.vote()
+    tracker = VoteTracker(levels, range(len(given)), VoteRule(method), _equivalence(task))
+    tracker.replay(dict(enumerate(given)), dict(enumerate(checked)) if checked else None)
+    return tracker.vote()
 
 
 @cache

@@ -7,15 +7,14 @@ from typing import TYPE_CHECKING
 from thermo_engine.api.checks import whole_number
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.checkpoint import Checkpoint
-from thermo_engine.errors import InputError
-from thermo_engine.extras import needs_extra
+from thermo_engine.errors import InputError, needs_extra
 from thermo_engine.workers.config import WorkerConfig
 
 if TYPE_CHECKING:
     from thermo_engine.api.engine import EngineClient
     from thermo_engine.workers.pool import WorkerPool
 
-_MOST_WORKERS = 1024
+_MAX_WORKERS = 1024
 
 
 @contextlib.contextmanager
@@ -32,7 +31,7 @@ def open_engines(
             yield engine
         return
 
-    workers = whole_number(workers, "--workers", 1, _MOST_WORKERS)
+    workers = whole_number(workers, "--workers", 1, _MAX_WORKERS)
     recipe = WorkerConfig.of(checkpoint, setup)
     with needs_extra("ray", "--workers"):
         from thermo_engine.workers.cluster import connected

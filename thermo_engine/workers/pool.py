@@ -1,21 +1,55 @@
-"""Several workers behind the part of `EngineClient` that commands use. Ray places, restarts and retries them."""
+"""Several Ray actors, each with one engine, behind the part of `EngineClient` that commands use."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util import ActorPool
 
+from thermo_engine.api.config import Capacity
 from thermo_engine.api.job import Job
 from thermo_engine.api.results import Piece, Result
 from thermo_engine.errors import ThermoError
 from thermo_engine.workers.config import WorkerConfig, WorkerResources
-from thermo_engine.workers.worker import Profile, Worker
+
+if TYPE_CHECKING:
+    from thermo_engine.api.engine import EngineClient
+
+
+class Profile(NamedTuple):
+    """What a worker's engine turned out to be, once it had loaded."""
+
+    settings: dict[str, Any]
+    capacity: Capacity
+
+
+class Worker:
+    """Its calls run on several threads, and so share the engine's batch."""
+
+    def __init__(self, recipe: WorkerConfig, place: WorkerResources) -> None:
+        self._recipe, self._place = recipe, place
+        self._opening = threading.Lock()
+        self._engine: EngineClient | None = None
+
+    def profile(self) -> Profile:
+        engine = self._opened()
+        return Profile(engine.settings, engine.capacity)
+
+    def run(self, job: Job) -> Result:
+        return self._opened().launcher([job]).results()[0]
+
+    def _opened(self) -> "EngineClient":
+        """Not in the constructor, whose errors Ray reports only as the actor's death."""
+        with self._opening:
+            self._engine = self._engine or self._recipe.open(self._place)
+            return self._engine
+
 
 RESTARTS = 5  # Of each worker. A prompt that kills every worker that it reaches must end the run at last.
-_MOST_PROMPTS = 64  # At once on one worker.
+_MAX_PROMPTS = 64  # At once on one worker.
 _POLL_SECONDS = 0.2
 
 
@@ -26,7 +60,7 @@ class WorkerPool:
         actor: Any = ray.remote(Worker).options(
             num_cpus=place.cores,
             num_gpus=int(place.gpu),
-            max_concurrency=_MOST_PROMPTS,
+            max_concurrency=_MAX_PROMPTS,
             max_restarts=RESTARTS,
             max_task_retries=-1,
         )
@@ -45,7 +79,7 @@ class WorkerPool:
     def run(self, jobs: list[Job], *, ordered: bool = True) -> "PoolStream":
         # A worker holds enough prompts to fill its batch, and one more for when they thin out.
         traces = max(sum(len(variant.samples) for variant in job.variants) for job in jobs)
-        each = min(-(-self.capacity.max_traces // traces) + 1, _MOST_PROMPTS)
+        each = min(-(-self.capacity.max_traces // traces) + 1, _MAX_PROMPTS)
         return PoolStream(self._actors * each, jobs, self._least, ordered)
 
 

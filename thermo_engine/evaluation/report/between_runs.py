@@ -6,15 +6,14 @@ from itertools import combinations, product
 import numpy as np
 
 from thermo_engine.evaluation.benchmarks import BENCHMARKS
-from thermo_engine.evaluation.problems import Problem
+from thermo_engine.evaluation.manifest import Problem
 from thermo_engine.evaluation.report import intervals
 from thermo_engine.evaluation.report.findings import cells, shared_measures
 from thermo_engine.evaluation.report.intervals import FEWEST_PROBLEMS, NO_DIFFERENCE
-from thermo_engine.evaluation.report.outcomes import Outcomes
-from thermo_engine.evaluation.report.reading import question
+from thermo_engine.evaluation.report.outcomes import Outcomes, Votes
+from thermo_engine.evaluation.report.page import question
 from thermo_engine.evaluation.report.summary import listed, unequal_cut_offs
 from thermo_engine.evaluation.report.tables import Record
-from thermo_engine.evaluation.report.votes import Votes
 
 _LEVEL = 0.05
 

@@ -8,14 +8,22 @@ import numpy as np
 
 from thermo_engine.evaluation.report import intervals
 from thermo_engine.evaluation.report.intervals import Estimate, Scores
-from thermo_engine.evaluation.report.outcomes import Outcomes, Sweep
+from thermo_engine.evaluation.report.outcomes import (
+    BETAS,
+    THETAS,
+    Outcomes,
+    Sweep,
+    Votes,
+    count_votes,
+    cross_validated,
+    stopped_early,
+)
 from thermo_engine.evaluation.report.tables import Record
-from thermo_engine.evaluation.report.votes import BETAS, THETAS, Votes, count_votes, cross_validated, stopped_early
 from thermo_engine.voting import VoteRule
 
 _MAPS = ("layerwise", "headwise")
 _METRICS = ("Pass@1", "Pass@10", "vote", "difficulty vote", "confidence vote")
-_MOST_LEVELS = 12  # With more, the column is not a scale of difficulty.
+_MAX_LEVELS = 12  # With more, the column is not a scale of difficulty.
 
 
 def votes_of(outcomes: Outcomes) -> dict[str, Votes]:
@@ -145,7 +153,7 @@ def _by_level(outcomes: Outcomes, sweep: Sweep) -> Iterator[Record]:
     for index, id in enumerate(outcomes.ids):
         if (level := outcomes.run.problems[id].level) is not None:
             levels.setdefault(str(level), []).append(index)
-    if len(levels) <= _MOST_LEVELS:
+    if len(levels) <= _MAX_LEVELS:
         for level in sorted(levels, key=lambda level: re.sub(r"\d+", lambda digits: digits[0].zfill(9), level)):
             for row in _by_tau(sweep, levels[level]):
                 yield {"level": level, "problems": len(levels[level])} | row

@@ -1,18 +1,85 @@
-"""The report as one HTML page."""
+"""The report as one HTML page, with each problem's traces for a person to read."""
 
 import base64
+import gzip
 import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable
 from importlib.resources import files
+from typing import Any
 
 from thermo_engine.evaluation.analyses import TITLES, Analysis
+from thermo_engine.evaluation.grades import Grade, GradedRun
 from thermo_engine.evaluation.html import render
+from thermo_engine.evaluation.manifest import Problem
 from thermo_engine.evaluation.report.charts import draw
 from thermo_engine.evaluation.report.outcomes import Outcomes
-from thermo_engine.evaluation.report.reading import packed, question
 from thermo_engine.evaluation.report.summary import describe
 from thermo_engine.evaluation.report.tables import TABLES, Record, shown
 
-MOST_CHARACTERS = 32_000_000  # Of traces' texts, shared evenly among the problems.
+_SHORTEST_EXCERPT = 2000  # Characters.
+
+
+def trace_record(run: GradedRun, mark: Grade) -> Record:
+    variant = run.manifest.methods[mark.method][mark.variant]
+    names = ("id", "method", "variant", "sample", "answer", "correct", "finish_reason", "n_tokens")
+    return {name: getattr(mark, name) for name in names} | {key: variant[key] for key in ("tau", "temperature")}
+
+
+def method_label(run: GradedRun, mark: Grade) -> str:
+    """Maps may have the same mean, so each is named by its place."""
+    is_map = "tau_map" in run.manifest.methods[mark.method][mark.variant]
+    return f"{mark.method}, map {mark.variant}" if is_map else mark.method
+
+
+def in_order(run: GradedRun, marks: Iterable[Grade]) -> list[Grade]:
+    methods = list(run.manifest.methods)
+    return sorted(marks, key=lambda mark: (methods.index(mark.method), mark.variant, mark.sample))
+
+
+def text_of(run: GradedRun, mark: Grade) -> str:
+    return str(next(run.folder.traces(mark.offset)).row["text"])
+
+
+def question(problem: Problem) -> str:
+    return problem.prompt if isinstance(problem.prompt, str) else json.dumps(problem.prompt, ensure_ascii=False)
+
+
+def packed(run: GradedRun, problem: Problem, marks: Iterable[Grade], characters: int) -> str:
+    """One problem for the page, which unpacks it only when it is opened. Texts beyond `characters` are left out."""
+    marks = in_order(run, marks)
+    texts: dict[Grade, str] = {}
+    for mark in _most_telling_first(marks):
+        if characters <= 0:
+            break
+        text, room = text_of(run, mark), max(characters, _SHORTEST_EXCERPT)
+        if len(text) > room:
+            text = f"{text[: room // 2]}\n\n[… {len(text) - room:,} characters left out …]\n\n{text[-room // 2 :]}"
+        texts[mark] = text
+        characters -= len(text)
+    columns = ("method", "tau", "temperature", "sample", "answer", "correct", "finish_reason", "n_tokens")
+    rows: list[list[Any]] = []
+    for mark in marks:
+        record = trace_record(run, mark) | {"method": method_label(run, mark)}
+        rows.append([*(record[name] for name in columns), texts.get(mark)])
+    content = json.dumps({"prompt": question(problem), "traces": rows}, separators=(",", ":"))
+    return base64.b64encode(gzip.compress(content.encode(), 6, mtime=0)).decode()
+
+
+def _most_telling_first(marks: list[Grade]) -> list[Grade]:
+    """A right trace, then one for each answer from the commonest down, then a second of each, and so on."""
+    sizes = Counter((mark.correct, mark.pool) for mark in marks)
+    seen: Counter[tuple[bool, int | None]] = Counter()
+    order = {}
+    for mark in marks:
+        kind = mark.correct, mark.pool
+        order[mark] = seen[kind], not mark.correct, -sizes[kind]
+        seen[kind] += 1
+    return sorted(marks, key=order.__getitem__)
+
+
+MAX_CHARACTERS = 32_000_000  # Of traces' texts, shared evenly among the problems.
 _PREVIEW = 120
 
 
@@ -70,7 +137,7 @@ def _problems(runs: list[Outcomes]) -> list[Record]:
                 "preview": question(problem)[:_PREVIEW],
                 "gold": problem.gold or "",
                 "right": ", ".join(f"{method} {sum(right)}/{len(right)}" for method, right in scores.items() if right),
-                "packed": packed(run, problem, marks.values(), MOST_CHARACTERS // len(found)),
+                "packed": packed(run, problem, marks.values(), MAX_CHARACTERS // len(found)),
             }
         )
     return problems

@@ -10,7 +10,7 @@ from thermo_engine.evaluation.report.tables import Record
 
 _MUCH_CUT_OFF = 0.1
 _UNEQUAL_CUT_OFF = 0.05  # A gap this wide is worth a warning, even if it may be chance.
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 
 
 def summarise(outcomes: Outcomes, tables: dict[str, list[Record]]) -> Record:
@@ -71,8 +71,8 @@ def unequal_cut_offs(shares: dict[str, Scores]) -> list[str]:
 
 
 def listed(findings: list[str]) -> str:
-    more = [f"and {len(findings) - _MOST_LISTED} more"] if findings[_MOST_LISTED:] else []
-    return "; ".join([*findings[:_MOST_LISTED], *more])
+    more = [f"and {len(findings) - _MAX_LISTED} more"] if findings[_MAX_LISTED:] else []
+    return "; ".join([*findings[:_MAX_LISTED], *more])
 
 
 def _finding(differences: list[Record]) -> str | None:

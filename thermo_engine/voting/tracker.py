@@ -1,0 +1,228 @@
+"""One problem's vote while its traces run: what to launch, what to cancel, when to stop, and the outcome."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache
+from typing import Literal, get_args
+
+from thermo_engine.answers.equivalence import Equivalence
+from thermo_engine.errors import InputError
+from thermo_engine.voting.rules import Pool, Vote, VoteRule
+from thermo_engine.voting.tally import Ballot, Tally, VoteTotals, enrol
+
+EarlyStop = Literal["off", "exact", "confident"]
+
+
+class VoteTracker:
+    """Trace i has τ `taus[i]` (a map's mean) and sample number `samples[i]`.
+
+    `order` lists the traces as they should launch: low τ first, one sample of each τ in turn. Only `record` can be
+    slow, when an answer needs the maths worker. An tracker is not locked: use it from one thread at a time.
+    """
+
+    def __init__(
+        self,
+        taus: Sequence[float],
+        samples: Sequence[int],
+        rule: VoteRule,
+        equivalence: Equivalence,
+        early_stop: EarlyStop = "off",
+    ) -> None:
+        if early_stop not in get_args(EarlyStop):
+            raise InputError(f"--early-stop must be off, exact or confident, not {early_stop!r}")
+        if early_stop != "off" and rule.method == "weighted":
+            raise InputError("--early-stop cannot know what an unfinished trace will weigh; leave out one of the two")
+        self._rule, self._early_stop = rule, early_stop
+        self._voters = enrol(taus, samples, rule)
+        self.order = sorted(range(len(self._voters)), key=lambda index: self._voters[index].position)
+        self._one_tau = len(set(taus)) == 1
+        self._pools = _Pools(equivalence)
+        self._ballots: dict[int, Ballot] = {}
+        self._finished_prefix = 0
+
+        # The window is the shortest prefix of the launch order at whose end a stop is not yet ruled out. News only
+        # rules more out, so it only grows. `confident` reads nothing beyond it.
+        self._window = 0
+        self._running = VoteTotals()  # the unfinished traces in the window
+        self._all = Tally(self._voters, rule)
+        self._count = Tally(self._voters, rule) if early_stop == "confident" else self._all
+        self._widen()
+
+    def record(self, index: int, answer: str | None, weight: float | None = None) -> None:
+        """Trace `index` has finished, with this answer or none. A cancelled trace is never recorded.
+
+        It has a `weight` if the rule takes weights. Early stop counts on that being at most 1.
+        """
+        if (weight is None) == self._rule.takes_weights:
+            raise ValueError(f"a {self._rule.method} vote got the weight {weight}")
+        if index in self._ballots or not 0 <= index < len(self._voters):
+            raise ValueError(f"trace {index} is not an unfinished trace of this tracker")
+        voter = self._voters[index]
+        answer = (answer or "").strip()
+        ballot = self._ballots[index] = Ballot(self._pools.of(answer) if answer else None, answer, weight)
+        self._all.add(voter, ballot)
+        if voter.position < self._window:
+            self._running.add(voter, -1)
+            if self._count is not self._all:
+                self._count.add(voter, ballot)
+        while self._finished_prefix < len(self.order) and self.order[self._finished_prefix] in self._ballots:
+            self._finished_prefix += 1
+        self._widen()
+
+    def needed(self) -> int:
+        """How long a prefix of `order` must finish before a stop is at all possible."""
+        return self._window if self.decided else max(self._window, self._finished_prefix + 1)
+
+    @property
+    def decided(self) -> bool:
+        if self._early_stop == "exact" and (spelt_at := self._spelt_at()) is not None:
+            return spelt_at < self._finished_prefix
+        if self._early_stop == "confident":
+            return self._running.size == 0
+        return len(self._ballots) == len(self.order)
+
+    def matters(self, index: int) -> bool:
+        """False once trace `index` cannot affect the answer, and for good. With early stop off, all run to the end."""
+        if self.decided:
+            return False
+        if self._early_stop == "exact" and (spelt_at := self._spelt_at()) is not None:
+            return self._voters[index].position <= spelt_at
+        return self._early_stop == "off" or self._voters[index].low or not self._all.surely_easy
+
+    def vote(self) -> Vote:
+        """The outcome. Before the tracker is decided, it is the vote of the traces that have finished."""
+        count = self._count if self.decided else self._all
+        race, voted = (count.low, count.read.low) if count.easy else (count.weighted, count.read.size)
+        total = count.read.low if count.easy else count.read.weight
+        tally = tuple(
+            Pool(
+                answer=count.spellings[pool][1],
+                count=(count.low if count.easy else count.plain).standing(pool).score,
+                share=race.standing(pool).score / (total or 1),
+            )
+            for pool in sorted(race.standings, key=race.standing, reverse=True)
+        )
+        top_share = tally[0].share if tally else 0.0
+        return Vote(
+            answer=tally[0].answer if tally else None,
+            method=self._rule.method,
+            route=("easy" if count.easy else "hard") if self._rule.method == "difficulty" else None,
+            confidence=top_share if self._rule.takes_weights else count.confidence,
+            tally=tally,
+            reason=f"{self._why_it_won(count)}{self._why_it_ended(count)}.",
+            unanswered=voted - sum(pool.count for pool in tally),
+        )
+
+    def replay(self, answers: Mapping[int, str | None], weights: Mapping[int, float] | None = None) -> list[int]:
+        """Record known answers one at a time, in launch order, until decided. Returns the traces that this took."""
+        used = []
+        for index in self.order:
+            if index in answers and self.matters(index):
+                self.record(index, answers[index], None if weights is None else weights[index])
+                used.append(index)
+        return used
+
+    def _spelt_at(self) -> int | None:
+        """Once the winner is certain, the launch position of the trace whose spelling it shows."""
+        winner = self._count.winner
+        if winner is None or not self._count.locks(winner, VoteTotals(), 0):
+            return None
+        return self._count.spellings[winner][0]
+
+    def _widen(self) -> None:
+        while self._window < len(self.order) and not self._stop_is_possible():
+            index = self.order[self._window]
+            self._window += 1
+            if index not in self._ballots:
+                self._running.add(self._voters[index])
+            elif self._count is not self._all:
+                self._count.add(self._voters[index], self._ballots[index])
+
+    def _stop_is_possible(self) -> bool:
+        """Whether the window could end in a stop: at best, all its running traces join a leader."""
+        if self._early_stop == "off":
+            return False
+        count = self._count
+        if any(count.locks(race.leader, self._running, self._window) for race in (count.low, count.weighted)):
+            return True
+        if self._early_stop == "exact":
+            return False
+        leader = count.plain.leader
+        # With a steep β, the answer with the most traces need not be the one that is winning.
+        if self._running.size == 0 and leader != count.winner:
+            return False
+        needs = _convincing_votes(len(self.order), self._rule.stop_confidence)[count.plain.rival(leader).score]
+        return count.plain.standing(leader).score + self._running.size >= needs
+
+    def _why_it_won(self, count: Tally) -> str:
+        if count.winner is None:
+            return "No trace gave an answer" if count.read.size else "No trace has finished"
+        votes, theta = count.low.standing(count.low.leader).score, self._rule.theta
+        share = f"{votes} of {count.read.low}"
+        if self._rule.takes_weights:
+            by = "exp(mean log-probability)" if self._rule.method == "confidence" else "the given weights"
+            why = f"The top answer has the most weight, by {by}"
+        elif self._rule.method == "majority" or self._one_tau:
+            why = f"The top answer has {share} votes"
+        elif count.easy:
+            why = f"Easy: the top answer has {share} low-τ votes, above θ = {theta:g}, so it wins"
+        else:
+            why = (
+                f"Hard: the top answer has {share} low-τ votes, not above θ = {theta:g}, "
+                f"so every trace votes with weight exp({self._rule.beta:g}·τ)"
+            )
+        race = count.low if count.easy else count.weighted
+        if race.standing(race.leader).score == race.rival(race.leader).score:
+            why += ", and a tie goes to the first by τ and sample"
+        return why
+
+    def _why_it_ended(self, count: Tally) -> str:
+        if not count.unread.size or not count.read.size:
+            return ""
+        read = f"{count.read.size} of {len(self.order)} traces"
+        if not self.decided:
+            return f"; only {read} finished"
+        if count.locks(count.winner, VoteTotals(), 0):
+            return f"; stopped after {read}, as the rest could not change the answer"
+        sure = self._rule.stop_confidence
+        return f"; stopped after {read}, as the leader beats the runner-up with probability {sure:g} or more"
+
+
+class _Pools:
+    """Numbers the answers, giving one number to those that mean the same."""
+
+    def __init__(self, equivalence: Equivalence) -> None:
+        self._equivalence = equivalence
+        self._by_spelling: dict[str, int] = {}
+        self._by_key: dict[Hashable, int] = {}
+
+    def of(self, answer: str) -> int:
+        if not self._by_spelling:
+            self._by_spelling[answer] = 0  # while all traces agree to the letter, nothing needs parsing
+        elif answer not in self._by_spelling:
+            if not self._by_key:
+                self._by_key[self._equivalence.key(next(iter(self._by_spelling)))] = 0
+            self._by_spelling[answer] = self._by_key.setdefault(self._equivalence.key(answer), len(self._by_key))
+        return self._by_spelling[answer]
+
+
+@lru_cache(maxsize=8)
+def _convincing_votes(n_traces: int, confidence: float) -> list[int]:
+    """Entry b is the fewest votes a with which a leader beats a runner-up that has b.
+
+    Under Beta(a + 1, b + 1), the doubt P(p < ½) equals P(at most b heads in a + b + 1 tosses). One more toss changes
+    that by half of one binomial term, so a single walk gives the whole table.
+    """
+
+    def term(tosses: int, heads: int) -> float:
+        ways = math.lgamma(tosses + 1) - math.lgamma(heads + 1) - math.lgamma(tosses - heads + 1)
+        return math.exp(ways - tosses * math.log(2))
+
+    table, a, doubt = [], 0, 0.5
+    for b in range(n_traces // 2 + 1):
+        while doubt > 1 - confidence:
+            doubt -= term(a + b + 1, b) / 2
+            a += 1
+        table.append(a)
+        doubt += term(a + b + 1, b + 1) / 2
+    return table
