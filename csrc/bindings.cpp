@@ -196,7 +196,8 @@ class Cpu {
   }
 
   void attend(py::handle q_in, py::handle tau_in, py::handle gains_in, py::handle positions_in, py::handle slots_in,
-              py::handle tables_in, py::handle cache_in, py::handle out_in, int top, py::handle entropy_in) {
+              py::handle tables_in, py::handle cache_in, py::handle out_in, int top, py::handle entropy_in,
+              py::handle key_bias_in, py::handle cos_in, py::handle sin_in) {
     with_element_type<Float16>(cache_in, [&](auto zero) {
       using T = decltype(zero);
       const CheckedRows rows(positions_in, slots_in, tables_in);
@@ -206,8 +207,14 @@ class Cpu {
       const CacheArray<T> cache(cache_in, q[2]);
       require(q[1] > 0 && q[1] % cache[1] == 0, "query heads must be a multiple of KV heads");
       require(entropy_in.is_none() ? top == 0 : top > 0, "entropy and top go together");
-      AttentionArgs args{rows.all, q[1], q[2], q.data(), tau.data(), gains.data(), out.data(), top, entropy.data()};
-      launch("attend", q[0], {q_in, tau_in, gains_in, positions_in, slots_in, tables_in, cache_in, out_in, entropy_in},
+      require(q[2] % 2 == 0, "the head size must be even");
+      const ConstFloats key_bias("key_bias", key_bias_in, {cache[1], q[2]}, kOptional);
+      const ConstFloats cos("cos", cos_in, {rows.all.width * kSide, q[2] / 2}), sin("sin", sin_in, {cos[0], cos[1]});
+      AttentionArgs args{rows.all,   q[1], q[2],           q.data(),        tau.data(), gains.data(),
+                         out.data(), top,  entropy.data(), key_bias.data(), cos.data(), sin.data()};
+      launch("attend", q[0],
+             {q_in, tau_in, gains_in, positions_in, slots_in, tables_in, cache_in, out_in, entropy_in, key_bias_in,
+              cos_in, sin_in},
              [args, rows, kernel = std::get<Attend<T>>(*kernels_), cache = cache.get()](Pool& pool,
                                                                                         int64_t count) mutable {
                args.rows = rows.reading(count, cache.pages);

@@ -107,12 +107,14 @@ struct RopeArgs {
 struct AttentionArgs {
   Rows rows;
   int64_t heads, head_dim;
-  const float* q;      // [rows, heads, head_dim]
-  const float* tau;    // [slots, heads]
-  const float* gains;  // [rows]
-  float* out;          // [rows, heads, head_dim]
-  int64_t top;         // How many weights the entropy is taken over.
-  float* entropy;      // [rows, heads], or null
+  const float* q;          // [rows, heads, head_dim]
+  const float* tau;        // [slots, heads]
+  const float* gains;      // [rows]
+  float* out;              // [rows, heads, head_dim]
+  int64_t top;             // How many weights the entropy is taken over.
+  float* entropy;          // [rows, heads], or null
+  const float* key_bias;   // [KV heads, head_dim]: what the cached keys lack, before RoPE; or null
+  const float *cos, *sin;  // [positions, head_dim / 2]
 };
 
 // A row of the table of draws, of the `integers`, `reals` and `biases` of `SlotArrays`, and of the sampler's output.

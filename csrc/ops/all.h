@@ -13,6 +13,7 @@
 #include "norm.h"
 #include "rope.h"
 #include "entropy.h"
+#include "key_bias.h"
 #include "attention.h"
 #include "sample.h"
 #include "ceilings.h"

@@ -46,6 +46,7 @@ struct Attention {
   int64_t kv_head, first_row, group, lines;
   Strips<float> queries, outputs;
   float *totals, *peaks, *heaps;  // Per line: a Vec of partial sums of weights, the largest score, the largest scores.
+  KeyBiasScores key_bias;
 
   static int64_t floats_per_line(const AttentionArgs& args, const Cache<T>& cache) {
     return (2 * cache.chunks + 2 + ceil_div(args.top, kSide)) * kSide;
@@ -58,7 +59,8 @@ struct Attention {
         kv_head(kv_head),
         first_row(first_row),
         group(args.heads / cache.kv_heads),
-        lines(rows * group) {
+        lines(rows * group),
+        key_bias(args, kv_head, lines, kTilePages) {
     queries = {scratch, lines * kSide};
     outputs = queries.from(cache.chunks, 0);
     totals = outputs.at(cache.chunks, 0);
@@ -79,6 +81,7 @@ struct Attention {
                     *std::max_element(args.rows.positions + first_row, args.rows.positions + end)};
     for (Run run = runs.after(0, first_row), next; run.keys; run = next) {
       next = runs.after(run.tile, run.end);
+      if (key_bias.any()) key_bias.set_tile(run.tile, runs.last_position);
       const Split tiles((run.end - run.begin) * group, kTileRows);
       for (int64_t i = 0; i < tiles.parts; ++i) {
         add_tile(run, i == 0 ? next : Run{}, (run.begin - first_row) * group + tiles.begin(i), tiles.size(i));
@@ -99,6 +102,7 @@ struct Attention {
       float* strip = queries.at(done / kSide, line);
       for (int i = 0; i < std::min<int64_t>(kSide, args.head_dim - done); ++i) strip[i] = q[done + i] * scale;
     }
+    key_bias.set_query(line, q, scale);
   }
 
   void end_line(int64_t line) {
@@ -130,6 +134,7 @@ struct Attention {
       const auto blocks = [&](int64_t chunk, int64_t half) { return block(page + half, chunk); };
       multiply<false>(count, queries.from(0, line), cache.chunks * kSide, blocks, scores.from(page, 0));
     }
+    if (key_bias.any()) key_bias.add(line, count, pages, scores);
     int64_t row = first_row + line / group, head = line % group;
     for (int i = 0; i < count; ++i) {
       weigh(line + i, scores.from(0, i), args.rows.positions[row] + 1 - run.tile * kTileKeys);

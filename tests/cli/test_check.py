@@ -20,7 +20,7 @@ def test_it_tests_what_works_and_says_why_the_rest_does_not(tiny):
     command = [sys.executable, "-m", "thermo_engine", "check", "-m", tiny("hunyuan"), "--json"]
     *cpu, triton, flash = json.loads(subprocess.check_output(command, env=environment))["backends"]
     assert [report["backend"] for report in cpu[::2]] == cpu_backends()
-    assert all(len(report["kernels"]) == 10 for report in cpu)
+    assert all(len(report["kernels"]) == 11 for report in cpu)
     assert all(finding["passed"] for report in cpu for finding in report["kernels"] + report["same_bits_in_any_batch"])
     assert (triton["backend"], flash["unavailable"]) == ("triton", "--backend flash needs a CUDA device")
     assert "triton" in triton["unavailable"]

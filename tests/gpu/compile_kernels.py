@@ -1,6 +1,7 @@
-"""`python -m tests.gpu.compile_kernels ARCH`: compiles every kernel of a dry run, and prints what each needs.
+"""`python -m tests.gpu.compile_kernels ARCH MODEL:DTYPE[:all]...`: compiles every kernel of a dry run.
 
-No GPU is needed. The launches go through Triton's own code, so each build is the one that a real launch would get.
+It prints what each needs. No GPU is needed. The launches go through Triton's own code, so each build is the one
+that a real launch would get. Only with `all` does the run have attention entropy and large key biases.
 """
 
 import json
@@ -8,6 +9,8 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 import torch
@@ -15,12 +18,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from tests.gpu.dry_run import dry_runner, dry_sweeps
-
-MODELS = ["qwen3-0.6b", "qwen3-1.7b", "r1-1.5b", "hunyuan-1.8b"]
-BUILDS = [*((model, torch.bfloat16) for model in [*MODELS, "smollm2-135m"]), ("qwen3-0.6b", torch.float32)]
+from tests.gpu.dry_run import SWEEPS, dry_runner, dry_sweeps
 
 
+@cache
 def needs(kernel):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -39,10 +40,11 @@ def needs(kernel):
 
 def all_dots_are_mma(kernel):
     dots = [line for line in kernel.asm["ttgir"].splitlines() if re.search(r"= (tt\.dot|ttng\.warp_group_dot) ", line)]
-    return bool(dots) and all("#mma" in line.rpartition("->")[2] for line in dots)
+    on_blackwell = "ttng.tc_gen5_mma " in kernel.asm["ttgir"]  # Its own instruction, which is no longer a dot.
+    return (bool(dots) or on_blackwell) and all("#mma" in line.rpartition("->")[2] for line in dots)
 
 
-def main(arch):
+def main(arch, cases):
     target = GPUTarget("cuda", arch, 32)
     driver = SimpleNamespace(
         get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
@@ -54,15 +56,21 @@ def main(arch):
         assert all(0 < size <= most for size, most in zip(grid, (2**31 - 1, 65535, 65535), strict=False)), grid
         kernel = run(self, *args, grid=grid, warmup=True, **settings)
         name = self.__name__ + {0: " narrow", 1: " wide", None: ""}[settings.get("WHICH")]
+        if self.__name__ == "attend_tiles":
+            given = dict(zip(self.arg_names, args, strict=False))
+            name += " biased" * (given["KEY_BIAS"] is not None) + " scores" * (given["LSE"] is None)
         built[kernel.hash] = name, kernel
 
     JITFunction.run = compile_only
-    for model, dtype in BUILDS:
+    no_entropy = [(*sizes, replace(sampling, attention_top=0)) for *sizes, sampling in SWEEPS]
+    for case in cases:
+        model, dtype, *everything = case.split(":")
         built.clear()
-        dry_sweeps(dry_runner(model, dtype, capture=lambda compute: compute))
+        runner = dry_runner(model, getattr(torch, dtype), lambda compute: compute, large_key_bias=bool(everything))
+        dry_sweeps(runner, SWEEPS if everything else no_entropy)
         for name, kernel in built.values():
-            print(json.dumps({"model": model, "dtype": str(dtype), "kernel": name, **needs(kernel)}), flush=True)
+            print(json.dumps({"case": case, "dtype": dtype, "kernel": name, **needs(kernel)}), flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2:])

@@ -25,20 +25,22 @@ META = torch.device("meta")
 SWEEPS = [
     (2500, 110, SamplingParams(0.95)),
     (1, 1, SamplingParams()),
-    (333, 7, SamplingParams(0.8, 20, 0.1, 1.05, 0.5, measure=True, top_logprobs=3)),
+    (333, 17, SamplingParams(0.8, 20, 0.1, 1.05, 0.5, measure=True, attention_top=32, top_logprobs=3)),
     (17001, 1024, SamplingParams(0.95)),
 ]
 
 
-def dry_runner(model, dtype, capture):
+def dry_runner(model, dtype, capture, large_key_bias=True):
     config = replace(open_checkpoint(model, random_weights=True).config, layers=3)
     shapes = tensor_shapes(config)
     tensors = SimpleNamespace(
         dtype=dtype, tied=True, read=lambda name: torch.empty(shapes[name], dtype=dtype, device=META)
     )
+    key_bias = torch.empty(config.kv_heads, config.head_dim, device=META) if large_key_bias else None
     backend = TritonBackend(META, dtype)
     backend.graph_sizes, backend.capture = GRAPH_SIZES, capture
-    return Runner(Decoder(config, Weights(config, tensors), backend), 20 << 30)
+    with mock.patch("thermo_engine.engine.decoder.large_key_bias", side_effect=[None, key_bias, None]):
+        return Runner(Decoder(config, Weights(config, tensors), backend), 20 << 30)
 
 
 def dry_sweeps(runner, sweeps=SWEEPS):

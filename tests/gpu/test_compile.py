@@ -9,35 +9,52 @@ from pathlib import Path
 
 import pytest
 
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}  # The most that one block may use.
-BUILDS = {
-    "add_norm_rows": 2,  # With and without an update.
-    "rotate_heads": 1,
-    "attend_tiles narrow": 1,
-    "attend_tiles wide": 1,
-    "merge_parts": 1,
-    "swiglu_blocks": 1,
-    "sample_rows": 1,
-    "count_tokens": 1,
-    "penalise_blocks": 1,
-    "store_row_tokens": 1,
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # The most that one block may use.
+R1, FLOAT32 = "r1-1.5b:bfloat16", "qwen3-0.6b:float32"
+OTHERS = [f"{model}:bfloat16" for model in ("qwen3-0.6b", "qwen3-1.7b", "hunyuan-1.8b", "smollm2-135m")]
+# Compiling is slow. So the kernels for attention entropy and large key biases (`all`) meet each kind of tensor core and
+# the least shared memory once, and the two newest generations meet only the shapes that need the most.
+CASES = {
+    80: [R1, FLOAT32, *OTHERS],
+    86: [f"{R1}:all", f"{FLOAT32}:all", *OTHERS],
+    89: [R1, FLOAT32, *OTHERS],
+    90: [f"{R1}:all", FLOAT32, *OTHERS],
+    100: [f"{R1}:all", "qwen3-1.7b:bfloat16"],
+    120: [f"{R1}:all", FLOAT32],
 }
+TILES = ["attend_tiles narrow", "attend_tiles wide"]
+BUILDS = Counter(
+    [
+        *TILES,
+        "add_norm_rows",
+        "add_norm_rows",  # With and without an update.
+        "rotate_heads",
+        "merge_parts",
+        "swiglu_blocks",
+        "sample_rows",
+        "count_tokens",
+        "penalise_blocks",
+        "store_row_tokens",
+    ]
+)
+FOR_ENTROPY = Counter(["top_entropy", *(f"{tiles} scores" for tiles in TILES)])
+FOR_KEY_BIASES = Counter(["add_norm_rows", "rotate_heads"])  # With float32 outputs.
+FOR_KEY_BIASES.update(f"{tiles} biased{mode}" for tiles in TILES for mode in ("", " scores"))
+ALL_BUILDS = {f"{FLOAT32}:all": BUILDS + FOR_ENTROPY, f"{R1}:all": BUILDS + FOR_ENTROPY + FOR_KEY_BIASES}
 
 
 @pytest.mark.parametrize("arch", SHARED_KIB, ids="sm_{}".format)
 def test_kernels_compile_and_fit(arch):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.gpu.compile_kernels", str(arch)]
+    command = [sys.executable, "-m", "tests.gpu.compile_kernels", str(arch), *CASES[arch]]
     lines = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]).splitlines()
     builds = [json.loads(line) for line in lines]
-    models = {(build["model"], build["dtype"]) for build in builds}
-    assert len(models) == 6
-    for model in models:  # No τ, length or batch size needs a build of its own.
-        assert Counter(build["kernel"] for build in builds if (build["model"], build["dtype"]) == model) == BUILDS
+    for case in CASES[arch]:  # No τ, length or batch size needs a build of its own.
+        assert Counter(build["kernel"] for build in builds if build["case"] == case) == ALL_BUILDS.get(case, BUILDS)
     for build in builds:
         assert build["shared"] <= SHARED_KIB[arch] * 1024, build
-        if build["dots"] and build["dtype"] == "torch.bfloat16":
+        if build["dots"] and build["dtype"] == "bfloat16":
             assert build["tensor_cores"], build
             assert build["wide_loads"], build
-        if build["kernel"] == "attend_tiles narrow":
+        if build["kernel"].startswith("attend_tiles narrow"):
             assert build["spilled"] == 0, build

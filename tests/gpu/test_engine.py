@@ -25,7 +25,7 @@ PROMPT = list(range(20, 39))
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_tokens_are_the_references_and_the_oracles(tiny, family):
-    options = {"tau": [0.7, 1.3], "temperature": 0, "max_tokens": 5, "ignore_eos": True, "vote": "none"}
+    options = {"tau": "0.7:1.3:0.6", "temperature": 0, "max_tokens": 5, "ignore_eos": True, "vote": "none"}
     with Engine(tiny(family), backend="triton", kv_cache="8MiB") as engine:
         traces = engine.generate(PROMPT, **options).traces
     with Engine(tiny(family), backend="reference", kv_cache="8MiB") as engine:

@@ -85,6 +85,7 @@ def test_the_self_check_catches_an_input_that_is_not_sent(tiny, monkeypatch, sta
 def test_a_step_that_outgrows_the_scratch_is_replayed_in_several_spans(tiny, monkeypatch):
     with Engine(tiny("llama"), backend="reference", kv_cache="1MiB") as engine:
         expected = engine.generate([7] * 4, tau=[0.7, 1, 1.2], **OPTIONS)
+    monkeypatch.setattr("thermo_engine.api.engine.require_sound_kernels", lambda *_: None)  # It needs `prepare`.
     monkeypatch.setattr(gpu, "MAX_PARTS", 2)
     monkeypatch.setattr(TritonBackend, "graph_sizes", (2, 4))
     monkeypatch.setattr(gpu, "GRAPH_SIZES", (2, 4))
@@ -92,6 +93,22 @@ def test_a_step_that_outgrows_the_scratch_is_replayed_in_several_spans(tiny, mon
     with Engine(tiny("llama"), backend="triton", kv_cache="1MiB") as engine:
         found = engine.generate([7] * 4, tau=[0.7, 1, 1.2], **OPTIONS)
     assert [trace.token_ids for trace in found.traces] == [trace.token_ids for trace in expected.traces]
+
+
+@pytest.mark.parametrize("max_parts", [64, 8], ids=["one span", "several"])
+def test_attention_entropy_replays_from_a_graph(tiny, monkeypatch, max_parts):
+    options = OPTIONS | {"tau": [0.7, 1, 1.2], "entropy": True, "max_tokens": 2}
+    with Engine(tiny("llama"), backend="reference", kv_cache="1MiB") as engine:
+        expected = engine.generate([7, 8, 9], **options)
+    monkeypatch.setattr("thermo_engine.api.engine.require_sound_kernels", lambda *_: None)
+    monkeypatch.setattr(gpu, "MAX_PARTS", max_parts)
+    monkeypatch.setattr(TritonBackend, "graph_sizes", (4,))
+    monkeypatch.setattr(gpu, "GRAPH_SIZES", (4,))
+    monkeypatch.setattr(TritonBackend, "prepare", None)
+    with Engine(tiny("llama"), backend="triton", kv_cache="1MiB") as engine:
+        found = engine.generate([7, 8, 9], **options)
+    for ours, theirs in zip(found.traces, expected.traces, strict=True):
+        assert ours.attention_entropy == pytest.approx(theirs.attention_entropy, abs=1e-4)
 
 
 class OnlyOnTheDevice(TorchDispatchMode):
@@ -135,7 +152,7 @@ def test_a_step_never_waits_for_the_device_and_leaves_no_tensor_on_the_host(laun
     runner = dry_runner(model, torch.bfloat16, capture_on_the_device)
     with OnlyOnTheDevice(uploads=True):
         assert len(dry_sweeps(runner)) >= 16
-    assert {"attend_tiles", "sample_rows", "penalise_blocks"} <= set(launches)
+    assert {"attend_tiles", "top_entropy", "sample_rows", "penalise_blocks"} <= set(launches)
 
 
 @pytest.mark.parametrize("length", [100, 8192, 40950])

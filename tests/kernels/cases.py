@@ -4,6 +4,7 @@ import copy
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 
 from thermo_engine.checkpoint import Rope
@@ -100,14 +101,12 @@ class Paged:
         pairs = enumerate(zip(self.lengths, lasts, strict=True))
         return [(s, p) for s, (length, n) in pairs for p in range(max(length - (n or length), 0), length)]
 
-    def step(self, rows, rope=None, entropy=False):
+    def step(self, rows, rope=None, top=0):
         slots = SlotArrays(*self.tables.shape, 1, self.heads)
         slots.tables[:], slots.taus[0] = self.tables, self.tau
         state = self.backend.new_state(slots, shape_config(self.heads, self.kv_heads, self.head_dim, rope), 1)
         sequences, positions = np.array(rows).T
-        rows = Rows(
-            np.zeros_like(positions), positions, sequences, self._gather(self.gains, rows).numpy(), 32 * entropy
-        )
+        rows = Rows(np.zeros_like(positions), positions, sequences, self._gather(self.gains, rows).numpy(), top)
         state.update(rows)
         return self.backend.prepare(rows, state)
 
@@ -120,11 +119,10 @@ class Paged:
         filler = copy.copy(self)
         if self.backend.name in ("triton", "flash") and self.backend.device.type == "cpu":
             filler.backend = ReferenceBackend(self.backend.device, self.backend.dtype)
-            filler.backend.page_size = self.backend.page_size
         filler.store(self.rows())
 
-    def attend(self, rows, entropy=None, q=None):
-        step = self.step(rows, entropy=entropy is not None)
+    def attend(self, rows, entropy=None, q=None, top=32):
+        step = self.step(rows, top=0 if entropy is None else top)
         q = self.store(rows) if q is None else q
         return self.backend.attend(q, step.state.taus[0], step, self.cache, entropy).cpu()
 
@@ -136,6 +134,10 @@ class Paged:
         )
         group = self.heads // self.kv_heads
         return torch.stack([keys[:, h // group] @ q[h] / (tau[h] * self.head_dim**0.5) for h in range(self.heads)])
+
+    def entropy(self, rows, top):
+        weights = [self.scores(*row).sort(descending=True).values[:, :top].softmax(-1) for row in rows]
+        return torch.stack([torch.special.entr(each).sum(-1) for each in weights])
 
     def check(self, rows, found=None):
         found = self.attend(rows) if found is None else found
@@ -153,3 +155,24 @@ class Paged:
     @staticmethod
     def _gather(tensors, rows):
         return torch.stack([tensors[sequence][position] for sequence, position in rows])
+
+
+def biased_case(backend, shape, lengths, prefix):
+    """The case, whose `kv` holds whole keys and whose cache does not, and a function that attends for some rows."""
+    case, (_, kv_heads, size) = Paged(backend, shape, lengths, prefix), shape
+    case.fill()
+    frequencies = 1e6 ** -torch.linspace(0, 1, size // 2)
+    bias = 200 * torch.randn(kv_heads, size) * (torch.rand(kv_heads, size) < 0.3)
+    case.q = [q + 1e-3 * torch.randn_like(q) for q in case.q]  # No longer exact in 16 bits.
+    case.kv = [kv.double() for kv in case.kv]
+    for kv in case.kv:
+        angles = torch.arange(len(kv))[:, None, None] * frequencies
+        turned = torch.complex(*bias.double().chunk(2, -1)) * torch.exp(1j * angles.double())
+        kv[:, :kv_heads] += torch.cat([turned.real, turned.imag], -1)
+
+    def attend(rows, entropy=None):
+        step = case.step(rows, Rope(tuple(frequencies.tolist()), 1.0), top=0 if entropy is None else 32)
+        q = torch.stack([case.q[sequence][position] for sequence, position in rows]).to(backend.device)
+        return backend.attend(q, step.state.taus[0], step, case.cache, entropy, backend.vector(bias)).cpu()
+
+    return case, attend

@@ -49,10 +49,19 @@ def test_attention_entropy_is_over_the_32_largest_weights(backend):
     rows = case.rows(2)
     entropy = torch.full((len(rows), 6), torch.nan, device=backend.device)
     assert torch.equal(case.attend(rows, entropy), case.attend(rows))
-    for measured, row in zip(entropy.cpu(), rows, strict=True):
-        weights = case.scores(*row).softmax(-1).sort(descending=True).values[:, :32]
-        weights /= weights.sum(-1, keepdim=True)
-        torch.testing.assert_close(measured.double(), -(weights * weights.log()).sum(-1), atol=1e-4, rtol=0)
+    torch.testing.assert_close(entropy.cpu().double(), case.entropy(rows, 32), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("top", [1, 2, 700, 4096])
+def test_attention_entropy_over_any_number_of_weights_with_ties(backend, top):
+    case = Paged(backend, (2, 1, 64), [1100, 530, 40])
+    case.kv[1] = case.kv[1][torch.arange(530) % 7]
+    case.q[2].zero_()
+    case.fill()
+    rows = case.rows(1)
+    entropy = torch.full((len(rows), 2), torch.nan, device=backend.device)
+    case.attend(rows, entropy, top=top)
+    torch.testing.assert_close(entropy.cpu().double(), case.entropy(rows, top), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [(4, 2, 64), (3, 1, 24)], ids=str)

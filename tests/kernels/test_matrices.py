@@ -38,6 +38,13 @@ def test_linear_fills_a_given_buffer_and_no_more(backend, rows):
     assert buffer[rows].isnan().all()
 
 
+@pytest.mark.parametrize("rows", [1, 13])
+def test_precise_linear_does_not_round_its_input(backend, rows):
+    part, x = projection(37, 100, backend.dtype), torch.randn(rows, 100).to(backend.device)
+    backend.enable_precise_linear()
+    assert_accurate(backend.precise_linear(x, backend.pack(part)), apply(x, *part), 2e-5)
+
+
 def test_inputs_are_rounded_to_nearest_if_at_all(backend):
     x = torch.randn(9, 40).to(backend.device)
     out = backend.linear(x, backend.pack((torch.eye(40, dtype=backend.dtype), None)))

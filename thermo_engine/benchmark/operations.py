@@ -8,7 +8,7 @@ import torch
 
 # By the name of a C++ or GPU kernel. The first that matches counts.
 _KINDS = {
-    "attention": "attend|merge_parts|flash",
+    "attention": "attend|merge_parts|top_entropy|flash",
     "matmul": "linear|swiglu|gemm|gemv|nvjet|cutlass",
     "sampling": "sample",
     "norms and RoPE": "add_norm|rotate",

@@ -12,6 +12,11 @@ from thermo_engine.errors import ThermoError
 from thermo_engine.kernels.interface import Backend, Hidden, MatrixT, QKNorm, StepT
 from thermo_engine.kernels.machine import can_hold, usable_memory
 
+_ORDINARY_CHANNEL = 4.0  # The size of a channel of a key or query. A smaller bias hardly makes its rounding worse.
+# Rounding a key to float16 moves a score by about 2⁻¹² of the norm of q × bias / √d. With that norm at 2,000 in one
+# layer of SmolLM2, the KL is 2.7e-3. It falls with the square, so a layer at this limit adds about 1e-6.
+_MAX_HARMLESS_BIAS = 32.0
+
 
 @dataclass(frozen=True)
 class Layer(Generic[MatrixT]):
@@ -20,6 +25,7 @@ class Layer(Generic[MatrixT]):
     attention_norm: Tensor
     qkv: MatrixT
     qk_norm: QKNorm | None
+    key_bias: Tensor | None  # The part that is too large for the cache, and is left out of `qkv`.
     output: MatrixT
     mlp_norm: Tensor
     gate_up: MatrixT
@@ -57,10 +63,18 @@ class Decoder(Generic[MatrixT, StepT]):
         if stored.q_norm is not None and stored.k_norm is not None:
             q, k = backend.vector(stored.q_norm), backend.vector(stored.k_norm)
             qk_norm = QKNorm(q, k, config.norm_eps, before_rope=config.qk_norm == "before_rope")
+        (k_weight, k_bias), key_bias = stored.k, None
+        # A norm after the bias would keep the keys small, and the bias could not be taken out through it.
+        if k_bias is not None and qk_norm is None and backend.cache_dtype != torch.float32:
+            key_bias = large_key_bias(k_bias, stored.q.bias, config.head_dim)
+            if key_bias is not None:
+                k_bias = k_bias - key_bias.flatten()
+                backend.enable_precise_linear()
         return Layer(
             attention_norm=backend.vector(stored.attention_norm),
-            qkv=backend.pack(stored.q, stored.k, stored.v),
+            qkv=backend.pack(stored.q, (k_weight, k_bias), stored.v),
             qk_norm=qk_norm,
+            key_bias=None if key_bias is None else backend.vector(key_bias),
             output=backend.pack(stored.o),
             mlp_norm=backend.vector(stored.mlp_norm),
             gate_up=backend.pack_gated(stored.gate, stored.up),
@@ -75,12 +89,30 @@ class Decoder(Generic[MatrixT, StepT]):
         ops.store_tokens(step)
         residual, update = ops.embed(step.tokens, self.embedding), None
         for index, (layer, cache, tau) in enumerate(zip(self.layers, caches, step.state.taus, strict=True)):
-            x = ops.add_norm(residual, update, layer.attention_norm, eps)
-            q = ops.rotate_and_store(ops.linear(x, layer.qkv), layer.qk_norm, step, cache)
-            attended = ops.attend(q, tau, step, cache, None if entropy is None else entropy[index])
+            precise = layer.key_bias is not None  # Such a bias multiplies every error in q by hundreds.
+            x = ops.add_norm(residual, update, layer.attention_norm, eps, precise)
+            qkv = ops.precise_linear(x, layer.qkv) if precise else ops.linear(x, layer.qkv)
+            q = ops.rotate_and_store(qkv, layer.qk_norm, step, cache, precise)
+            attended = ops.attend(q, tau, step, cache, None if entropy is None else entropy[index], layer.key_bias)
             x = ops.add_norm(residual, ops.linear(attended, layer.output), layer.mlp_norm, eps)
             update = ops.linear(ops.swiglu(x, layer.gate_up), layer.down)
         return ops.add_norm(residual, update, self.final_norm, eps), entropy
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         return self.backend.linear(hidden, self.head, out)
+
+
+def large_key_bias(k_bias: Tensor, q_bias: Tensor | None, head_dim: int) -> Tensor | None:
+    """The RoPE pairs of a layer's key bias that must stay out of a 16-bit cache: float32 [KV heads, head_dim], if any.
+
+    Qwen2's reach the hundreds, where float16 rounds away most of what tells one key from another. RoPE is linear, so a
+    key is the rotated projection plus the rotated bias. The cache holds the first. The second depends only on the
+    position, so attention adds its part of each score with float32's precision, and no more cache is needed.
+    """
+    keys = k_bias.float().view(-1, 1, 2, head_dim // 2)  # By KV head, query head, channel of the pair, and pair.
+    queries = torch.zeros_like(keys) if q_bias is None else q_bias.float().view(len(keys), -1, 2, head_dim // 2)
+    large = keys * (keys.abs().amax(2, keepdim=True) > _ORDINARY_CHANNEL)
+    products = large.norm(dim=2) * (queries.abs().amax(2) + _ORDINARY_CHANNEL)
+    if products.norm(dim=-1).max() / head_dim**0.5 <= _MAX_HARMLESS_BIAS:
+        return None
+    return large.view(-1, head_dim)

@@ -42,6 +42,7 @@ class Runner:
         )
         # Reused, since fresh memory for each step's logits would cost a CPU as much as sampling from them.
         self._logits = torch.empty(DRAWS_AT_ONCE, config.vocab, dtype=torch.float32, device=backend.device)
+        backend.reserve(config)
 
         page = math.prod(backend.page_shape(config.kv_heads, config.head_dim))
         self.page_bytes = config.layers * page * backend.cache_dtype.itemsize

@@ -21,7 +21,7 @@ from thermo_engine.engine.runner import DRAWS_AT_ONCE, Runner
 from thermo_engine.engine.scheduler import Scheduler
 from thermo_engine.engine.sequence import Request, Sequence, TauMap, TauSchedule
 from thermo_engine.errors import ThermoError
-from thermo_engine.kernels.fixture import KernelFixture
+from thermo_engine.kernels.fixture import TRACES, KernelFixture
 from thermo_engine.kernels.interface import Backend
 from thermo_engine.kernels.reference import ReferenceBackend
 from thermo_engine.kernels.step import NOT_FORCED, Draws
@@ -45,7 +45,7 @@ class Finding:
 def check_kernels(backend: AnyBackend, config: ModelConfig, only: str | None = None) -> list[Finding]:
     """It goes on after a failure, so that one run shows every fault."""
     reference, findings = ReferenceBackend(backend.device, backend.dtype), []
-    for kernel, operation in _operations():
+    for kernel, operation in _operations(config, backend.cache_dtype):
         if only not in (None, kernel):
             continue
         bound = BOUNDS[backend.dtype] * (_ROUNDINGS_IN_A_STEP if kernel == WHOLE_STEP else 1)
@@ -120,7 +120,9 @@ def require_sound_kernels(backend: AnyBackend, config: ModelConfig, device_and_v
         passed.touch()
 
 
-def _operations() -> Iterator[tuple[str, Callable[[KernelFixture], Tensor]]]:
+def _operations(
+    config: ModelConfig, cache_dtype: torch.dtype
+) -> Iterator[tuple[str, Callable[[KernelFixture], Tensor]]]:
     yield "embedding", _embed
     yield "matmul", _linear
     yield "SwiGLU", _swiglu
@@ -129,6 +131,9 @@ def _operations() -> Iterator[tuple[str, Callable[[KernelFixture], Tensor]]]:
     yield "attention in prefill", lambda fixture: fixture.attend(fixture.prefill)
     yield "attention in decode", lambda fixture: fixture.attend(fixture.apart)
     yield "attention over a shared prefix", lambda fixture: fixture.attend(fixture.decode)
+    if "k" in config.biases and config.qk_norm == "none" and cache_dtype != torch.float32:
+        yield "attention with key biases", _attend_with_key_bias
+    yield "attention entropy", lambda fixture: fixture.entropy(fixture.decode[:TRACES], 32)
     yield "sampling", _sample
     yield WHOLE_STEP, _whole_step
 
@@ -153,6 +158,12 @@ def _add_norm(fixture: KernelFixture) -> Tensor:
     residual, update = fixture.noise(2, 5, fixture.config.hidden)
     weight = fixture.noise(fixture.config.hidden)
     return torch.cat([fixture.backend.add_norm(residual, addend, weight, 1e-6) for addend in (update, None)])
+
+
+def _attend_with_key_bias(fixture: KernelFixture) -> Tensor:
+    bias = fixture.noise(fixture.config.kv_heads, fixture.config.head_dim)
+    bias[:, -2:] *= 100
+    return fixture.attend(fixture.decode, bias)
 
 
 def _sample(fixture: KernelFixture) -> Tensor:

@@ -78,6 +78,9 @@ class Cpu:
         out: ndarray,
         top: int,
         entropy: ndarray | None,
+        key_bias: ndarray | None,
+        cos: ndarray,
+        sin: ndarray,
         /,
     ) -> None: ...
     def sample(

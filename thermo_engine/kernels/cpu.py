@@ -46,14 +46,27 @@ class CpuBackend(Backend[Packed, Step]):
     def __init__(self, instruction_set: str, dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self.name = f"cpu:{instruction_set}"
-        self.native = _cpu.Cpu(instruction_set, threads)
+        self._threads = threads
+        self._start_kernels(instruction_set)
         self._stored = torch.float32 if dtype == torch.float32 else torch.int16  # NumPy has no bfloat16.
         self._room = np.empty(0)
         self._recorded_outputs: dict[tuple[str, tuple[int, ...]], Floats] | None = None
-        self.flops_per_second = self.attention_flops_per_second = threads * _CORE_FLOPS[instruction_set]
-        if instruction_set == "avx512_bf16" and dtype == torch.bfloat16:
-            self.flops_per_second = threads * _CORE_BFLOAT16_FLOPS
         self.bytes_per_second = min(threads * _CORE_BANDWIDTH, _MAX_BANDWIDTH)
+
+    def _start_kernels(self, instruction_set: str) -> None:
+        self._instruction_set = instruction_set
+        self.native = _cpu.Cpu(instruction_set, self._threads)
+        self.flops_per_second = self.attention_flops_per_second = self._threads * _CORE_FLOPS[instruction_set]
+        if instruction_set == "avx512_bf16" and self.dtype == torch.bfloat16:
+            self.flops_per_second = self._threads * _CORE_BFLOAT16_FLOPS
+
+    def enable_precise_linear(self) -> None:
+        """Only one instruction set rounds a matmul's input. The next best reads the same matrices, and takes over.
+
+        It does so for every matmul: rounding the others' inputs would leave a KL of 5e-5 or more, against 1e-6.
+        """
+        if self._instruction_set == "avx512_bf16":
+            self._start_kernels(_cpu.instruction_sets()[1])
 
     def pack(self, *parts: Projection) -> Packed:
         sizes = [len(weight) for weight, _ in parts]
@@ -153,7 +166,9 @@ class CpuBackend(Backend[Packed, Step]):
         self.native.unpack(matrix.blocks, tokens.numpy(), out)
         return torch.from_numpy(out)
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, float32_out: bool = False
+    ) -> Tensor:
         out = self._output("norm", *residual.shape)
         self.native.add_norm(residual.numpy(), None if update is None else update.numpy(), weight.numpy(), eps, out)
         return torch.from_numpy(out)
@@ -163,12 +178,17 @@ class CpuBackend(Backend[Packed, Step]):
         self.native.linear(x.numpy(), matrix.blocks, matrix.bias, False, y)
         return torch.from_numpy(y)
 
+    def precise_linear(self, x: Tensor, matrix: Packed) -> Tensor:
+        return self.linear(x, matrix)
+
     def swiglu(self, x: Tensor, matrix: Packed) -> Tensor:
         y = self._output("swiglu", x.shape[0], matrix.outputs)
         self.native.linear(x.numpy(), matrix.blocks, matrix.bias, True, y)
         return torch.from_numpy(y)
 
-    def rotate_and_store(self, qkv: Tensor, norm: QKNorm | None, step: Step, cache: Tensor) -> Tensor:
+    def rotate_and_store(
+        self, qkv: Tensor, norm: QKNorm | None, step: Step, cache: Tensor, float32_q: bool = False
+    ) -> Tensor:
         cos, sin = step.state.cos.numpy(), step.state.sin.numpy()
         q = self._output("rotate", len(qkv), step.state.taus.shape[2], 2 * cos.shape[1])
         norms: tuple[Floats | None, Floats | None, bool, float] = (None, None, False, 0.0)
@@ -177,10 +197,21 @@ class CpuBackend(Backend[Packed, Step]):
         self.native.rotate_and_store(qkv.numpy(), cos, sin, *norms, *_paging(step), cache.numpy(), q)
         return torch.from_numpy(q)
 
-    def attend(self, q: Tensor, tau: Tensor, step: Step, cache: Tensor, entropy: Tensor | None = None) -> Tensor:
+    def attend(
+        self,
+        q: Tensor,
+        tau: Tensor,
+        step: Step,
+        cache: Tensor,
+        entropy: Tensor | None = None,
+        key_bias: Tensor | None = None,
+    ) -> Tensor:
         out = self._output("attend", *q.shape)
-        measures = (0, None) if entropy is None else (step.attention_top, entropy.numpy())
-        self.native.attend(q.numpy(), tau.numpy(), step.gains.numpy(), *_paging(step), cache.numpy(), out, *measures)
+        top, entropies = (0, None) if entropy is None else (step.attention_top, entropy.numpy())
+        bias = None if key_bias is None else key_bias.numpy(), step.state.cos.numpy(), step.state.sin.numpy()
+        self.native.attend(
+            q.numpy(), tau.numpy(), step.gains.numpy(), *_paging(step), cache.numpy(), out, top, entropies, *bias
+        )
         return torch.from_numpy(out.reshape(len(out), -1))
 
     def sample(self, logits: Tensor, draws: Draws, state: DeviceState, out: Tensor) -> None:

@@ -34,16 +34,22 @@ class KernelFixture:
     def weight(self, outputs: int, inputs: int) -> Tensor:
         return self.noise(outputs, inputs).div(inputs**0.5).to("cpu", self.backend.dtype)
 
-    def prepare(self, rows: Places) -> Step:
-        step: Step = self.backend.prepare(self._rows(rows), self.state)
+    def prepare(self, rows: Places, attention_top: int = 0) -> Step:
+        step: Step = self.backend.prepare(self._rows(rows)._replace(attention_top=attention_top), self.state)
         return step
 
-    def store(self, rows: Places, step: Step) -> Tensor:
-        return self.backend.rotate_and_store(self._qkv[self._indices(rows)], self._norm, step, self._cache)
+    def store(self, rows: Places, step: Step, float32_q: bool = False) -> Tensor:
+        return self.backend.rotate_and_store(self._qkv[self._indices(rows)], self._norm, step, self._cache, float32_q)
 
-    def attend(self, rows: Places) -> Tensor:
+    def attend(self, rows: Places, key_bias: Tensor | None = None) -> Tensor:
         step = self.prepare(rows)
-        return self.backend.attend(self.store(rows, step), self.state.taus[-1], step, self._cache)
+        q = self.store(rows, step, key_bias is not None)
+        return self.backend.attend(q, self.state.taus[-1], step, self._cache, None, key_bias)
+
+    def entropy(self, rows: Places, top: int) -> Tensor:
+        step, out = self.prepare(rows, top), self.noise(len(rows), self.config.heads)
+        self.backend.attend(self.store(rows, step), self.state.taus[-1], step, self._cache, out)
+        return out
 
     @cached_property
     def _stored(self) -> dict[tuple[int, int], int]:

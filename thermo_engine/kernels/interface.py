@@ -78,8 +78,11 @@ class Backend(ABC, Generic[MatrixT, StepT]):
     def accept(self, config: ModelConfig) -> None:
         """Raises InputError if the back end cannot run a model of this shape."""
 
+    def reserve(self, config: ModelConfig) -> None:
+        """Takes the working memory that grows with the model, before the cache is given what is left."""
+
     def vector(self, values: Tensor) -> Tensor:
-        """A norm's weight, ready for use."""
+        """A norm's weight or a bias, ready for use."""
         return values.to(self.device, torch.float32, copy=True)
 
     @abstractmethod
@@ -89,6 +92,9 @@ class Backend(ABC, Generic[MatrixT, StepT]):
     def pack_gated(self, gate: Projection, up: Projection) -> MatrixT:
         """A matrix for `swiglu`."""
         return self.pack(gate, up)
+
+    def enable_precise_linear(self) -> None:
+        """Comes before `compile`, for a model that uses `precise_linear`. It may make `linear` as precise too."""
 
     def page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
         """One page of one layer. What lies where in it is the back end's own business."""
@@ -147,24 +153,47 @@ class Backend(ABC, Generic[MatrixT, StepT]):
     # Once or more per layer. `cache` is that layer's part.
 
     @abstractmethod
-    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        """Adds `update` to `residual` [rows, hidden] in place, and returns the RMSNorm of the sum."""
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, float32_out: bool = False
+    ) -> Tensor:
+        """Adds `update` to `residual` [rows, hidden] in place, and returns the RMSNorm of the sum.
+
+        A back end may round that to `dtype`, unless `float32_out`.
+        """
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: MatrixT, out: Tensor | None = None) -> Tensor:
-        """float32 [rows, outputs]."""
+        """float32 [rows, outputs]. A back end may round `x` to `dtype`."""
+
+    @abstractmethod
+    def precise_linear(self, x: Tensor, matrix: MatrixT) -> Tensor:
+        """The same, with at least 16 significant bits of a float32 `x`."""
 
     @abstractmethod
     def swiglu(self, x: Tensor, matrix: MatrixT) -> Tensor:
         """silu(gate(x)) × up(x)."""
 
     @abstractmethod
-    def rotate_and_store(self, qkv: Tensor, norm: QKNorm | None, step: StepT, cache: Tensor) -> Tensor:
-        """Applies QK-norm and RoPE, writes keys and values to their pages, and returns q [rows, heads, head_dim]."""
+    def rotate_and_store(
+        self, qkv: Tensor, norm: QKNorm | None, step: StepT, cache: Tensor, float32_q: bool = False
+    ) -> Tensor:
+        """Applies QK-norm and RoPE, writes keys and values to their pages, and returns q [rows, heads, head_dim].
+
+        A back end may round q to the cache's dtype, unless `float32_q`.
+        """
 
     @abstractmethod
-    def attend(self, q: Tensor, tau: Tensor, step: StepT, cache: Tensor, entropy: Tensor | None = None) -> Tensor:
+    def attend(
+        self,
+        q: Tensor,
+        tau: Tensor,
+        step: StepT,
+        cache: Tensor,
+        entropy: Tensor | None = None,
+        key_bias: Tensor | None = None,
+    ) -> Tensor:
         """softmax(q·k / (τ·√d)) v over each row's own past: [rows, heads × head_dim].
 
         `tau` is this layer's float32 [slots, heads]. `entropy` [rows, heads] is filled if given.
+        `key_bias`, float32 [KV heads, head_dim], is what the cached keys lack, before RoPE. It needs a float32 q.
         """

@@ -56,14 +56,18 @@ class ReferenceBackend(Backend[Projection, Step]):
     def embed(self, tokens: Tensor, matrix: Projection) -> Tensor:
         return matrix[0][tokens].float()
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, float32_out: bool = False
+    ) -> Tensor:
         if update is not None:
             residual += update
         return rms_norm(residual, weight, eps)
 
     def linear(self, x: Tensor, matrix: Projection, out: Tensor | None = None) -> Tensor:
+        return self.precise_linear(x.to(self.dtype).float(), matrix, out)
+
+    def precise_linear(self, x: Tensor, matrix: Projection, out: Tensor | None = None) -> Tensor:
         weight, bias = matrix
-        x = x.to(self.dtype).float()
         y = torch.cat([x @ part.float().T for part in weight.split(_OUTPUTS_AT_ONCE)], dim=1, out=out)
         return y if bias is None else y.add_(bias)
 
@@ -71,19 +75,29 @@ class ReferenceBackend(Backend[Projection, Step]):
         gate, up = self.linear(x, matrix).chunk(2, dim=1)
         return torch.nn.functional.silu(gate) * up
 
-    def rotate_and_store(self, qkv: Tensor, norm: QKNorm | None, step: Step, cache: Tensor) -> Tensor:
+    def rotate_and_store(
+        self, qkv: Tensor, norm: QKNorm | None, step: Step, cache: Tensor, float32_q: bool = False
+    ) -> Tensor:
         _, _, kv_heads, _, head_dim = cache.shape
         q, k, v = qkv.unflatten(1, (-1, head_dim)).tensor_split([-2 * kv_heads, -kv_heads], dim=1)
         if norm and norm.before_rope:
             q, k = rms_norm(q, norm.q, norm.eps), rms_norm(k, norm.k, norm.eps)
-        q, k = rotate(q, step), rotate(k, step)
+        q, k = (rotate(x, step.positions, step.state) for x in (q, k))
         if norm and not norm.before_rope:
             q, k = rms_norm(q, norm.q, norm.eps), rms_norm(k, norm.k, norm.eps)
         pages, offsets = self._places(step)
         cache[pages, :, :, offsets] = torch.stack([k, v], dim=1).to(cache.dtype)
         return q
 
-    def attend(self, q: Tensor, tau: Tensor, step: Step, cache: Tensor, entropy: Tensor | None = None) -> Tensor:
+    def attend(
+        self,
+        q: Tensor,
+        tau: Tensor,
+        step: Step,
+        cache: Tensor,
+        entropy: Tensor | None = None,
+        key_bias: Tensor | None = None,
+    ) -> Tensor:
         _, heads, head_dim = q.shape
         out = torch.empty_like(q)
         tau = row_taus(tau, step)
@@ -92,6 +106,8 @@ class ReferenceBackend(Backend[Projection, Step]):
             length = int(step.positions[own].max()) + 1
             pages = step.state.tables[slot, : -(-length // cache.shape[3])]
             past = cache[pages].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].float()
+            if key_bias is not None:
+                past[0] += rotate(key_bias, torch.arange(length, device=q.device), step.state).transpose(0, 1)
             k, v = past.repeat_interleave(heads // past.shape[1], dim=1)  # Each [heads, length, head_dim].
             for rows in own.split(_QUERIES_AT_ONCE):
                 scores = torch.einsum("rhd,hnd->rhn", q[rows], k) / (tau[rows, :, None] * head_dim**0.5)
@@ -126,9 +142,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def rotate(x: Tensor, step: Step) -> Tensor:
+def rotate(x: Tensor, positions: Tensor, state: DeviceState) -> Tensor:
     first, second = x.chunk(2, dim=-1)
-    cos, sin = step.state.cos[step.positions, None], step.state.sin[step.positions, None]
+    cos, sin = state.cos[positions, None], state.sin[positions, None]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
@@ -146,7 +162,8 @@ def penalise(logits: Tensor, state: DeviceState, slot: int, leader: int, positio
     seen = state.cached_tokens[state.tables[leader]].flatten()[:position]
     scores[seen] = torch.where(scores[seen] > 0, scores[seen] / repetition, scores[seen] * repetition)
     counts = seen[int(state.integers[slot, 2]) :].bincount(minlength=len(scores))
-    return scores - frequency * counts - presence * (counts > 0)
+    penalised: Tensor = scores - frequency * counts - presence * (counts > 0)
+    return penalised
 
 
 def choose(

@@ -2,7 +2,8 @@
 
 One kernel serves decode, drafts, a shared prefix and prefill: it walks a list of tiles from `worklist.py`, and a second
 kernel merges each row's partial results by their log-sum-exp. The list's length is read on the device, so that a
-captured launch serves any lengths.
+captured launch serves any lengths. For attention entropy, the first kernel writes its scores to the same scratch
+instead, and a third picks each head's largest.
 """
 
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from thermo_engine.kernels.gpu import FMA
+from thermo_engine.kernels.gpu.sampling import kth_largest, lane_peaks, load_block
 from thermo_engine.kernels.gpu.worklist import CHUNK, NARROW, TILE_FIELDS, WIDE
 from thermo_engine.kernels.interface import Step
 
@@ -22,6 +24,7 @@ LOG2_E = 1.4426950408889634
 MAX_PROGRAMS = (8192, 1024)
 # Enough for three blocks on a multiprocessor. With 128 four fit, and an H200 is about 3% faster, but the kernel spills.
 DECODE_REGISTERS = 168
+MAX_REGISTERS = 255  # Given no number, the assembler may spill to stay at a lower one.
 
 
 @dataclass(frozen=True)
@@ -34,17 +37,51 @@ class Span:
     bounds: Tensor  # [3]: where in `tiles` the narrow ones start, the wide ones start, and those end.
 
 
+@triton.jit
+def split_in_two(x):
+    """Two float16 numbers whose sum has 22 of the 24 bits of a float32."""
+    high = x.to(tl.float16)
+    return high, (x - high.to(tl.float32)).to(tl.float16)
+
+
+@triton.jit
+def bias_factors(Q, KEY_BIAS, query, live, HALF: tl.constexpr, BLOCK: tl.constexpr):
+    """q · (the bias rotated to a position) is 256 × (the first of these · its cosines + the second · its sines).
+
+    The factor keeps the product of a query and a bias that are both in the thousands inside float16's range.
+    """
+    i = tl.arange(0, BLOCK)[None, :]
+    at, inside = Q + query[:, None] * 2 * HALF + i, live[:, None] & (i < HALF)
+    q1, q2 = tl.load(at, mask=inside, other=0.0) / 256, tl.load(at + HALF, mask=inside, other=0.0) / 256
+    b1, b2 = tl.load(KEY_BIAS + i, mask=i < HALF, other=0.0), tl.load(KEY_BIAS + HALF + i, mask=i < HALF, other=0.0)
+    return q1 * b1 + q2 * b2, q2 * b1 - q1 * b2
+
+
+@triton.jit
+def dot_waves(high, low, WAVES, n, inside, HALF: tl.constexpr, BLOCK: tl.constexpr):
+    """(high + low) · the cosines or sines of positions `n`, on tensor cores, with nearly float32's precision."""
+    i = tl.arange(0, BLOCK)[None, :]
+    waves = tl.load(WAVES + n[:, None] * HALF + i, mask=inside[:, None] & (i < HALF), other=0.0)
+    waves_high, waves_low = split_in_two(tl.trans(waves))
+    return tl.dot(high, waves_high, tl.dot(high, waves_low, tl.dot(low, waves_high)))
+
+
 # A layer's τ and a span of rows start anywhere, and each new alignment or size would otherwise be compiled anew.
 @triton.jit(
     do_not_specialize=["width", "parts_per_row"],
     do_not_specialize_on_alignment=["TAU", "POSITIONS", "SLOTS", "GAINS", "BOUNDS"],
 )
 def attend_tiles(
-    Q, CACHE, TAU, POSITIONS, SLOTS, GAINS, TABLES, TILES, BOUNDS, PARTS, LSE, scale, width, parts_per_row,
+    Q, CACHE, KEY_BIAS, COS, SIN, TAU, POSITIONS, SLOTS, GAINS, TABLES, TILES, BOUNDS, PARTS, LSE,
+    scale, width, parts_per_row,
     WHICH: tl.constexpr, FIELDS: tl.constexpr, CHUNK: tl.constexpr, PAGE: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ):  # fmt: skip
+    """With no `LSE`, `PARTS` gets the scores, in base 2, as [rows, heads, parts_per_row × CHUNK].
+
+    A `KEY_BIAS` is what the cached keys lack. Its part of each score is a product with RoPE's cosines and sines.
+    """
     kv_head, m, d = tl.program_id(0), tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
     in_head = (d < D)[None, :]
     for index in range(tl.load(BOUNDS + WHICH) + tl.program_id(1), tl.load(BOUNDS + WHICH + 1), tl.num_programs(1)):
@@ -58,6 +95,11 @@ def attend_tiles(
         query = row.to(tl.int64) * HEADS + head
 
         q = tl.load(Q + query[:, None] * D + d[None, :], mask=live[:, None] & in_head, other=0.0)
+        q = q.to(CACHE.dtype.element_ty)
+        if KEY_BIAS is not None:
+            of_cos, of_sin = bias_factors(Q, KEY_BIAS + kv_head * D, query, live, D // 2, BLOCK_HALF)
+            cos_high, cos_low = split_in_two(of_cos)
+            sin_high, sin_low = split_in_two(of_sin)
         tau = tl.load(TAU + tl.load(SLOTS + row, mask=live, other=0) * HEADS + head, mask=live, other=1.0)
         gain = tl.load(GAINS + row, mask=live, other=1.0)
         row_scale = scale / tl.where(gain == 1, tau, 1 + gain * (tau - 1))  # τ meets the scores in float32.
@@ -71,19 +113,28 @@ def attend_tiles(
             page = tl.load(table + n // PAGE, mask=inside, other=0).to(tl.int64)
             keys = CACHE + (((page * (2 * HEADS // GROUP) + kv_head) * PAGE + n % PAGE) * D)[:, None] + d[None, :]
             k = tl.load(keys, mask=inside[:, None] & in_head, other=0.0)
-            v = tl.load(keys + HEADS // GROUP * PAGE * D, mask=inside[:, None] & in_head, other=0.0)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * row_scale[:, None]
+            if LSE is not None:
+                v = tl.load(keys + HEADS // GROUP * PAGE * D, mask=inside[:, None] & in_head, other=0.0)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            if KEY_BIAS is not None:
+                scores += 256 * dot_waves(cos_high, cos_low, COS, n, inside, D // 2, BLOCK_HALF)
+                scores += 256 * dot_waves(sin_high, sin_low, SIN, n, inside, D // 2, BLOCK_HALF)
+            scores *= row_scale[:, None]
             scores = tl.where(inside[None, :] & (n[None, :] <= position[:, None]), scores, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-            total = total * decay + tl.sum(weights, 1)
-            output = tl.dot(weights.to(v.dtype), v, output * decay[:, None], input_precision="ieee")
-            peak = new_peak
+            if LSE is None:
+                tl.store(PARTS + (query * parts_per_row * CHUNK)[:, None] + n[None, :], scores, mask=live[:, None])
+            else:
+                new_peak = tl.maximum(peak, tl.max(scores, 1))
+                weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+                total = total * decay + tl.sum(weights, 1)
+                output = tl.dot(weights.to(v.dtype), v, output * decay[:, None], input_precision="ieee")
+                peak = new_peak
 
-        part = (row * parts_per_row + chunk).to(tl.int64) * HEADS + head
-        total = tl.where(live, total, 1.0)
-        tl.store(LSE + part, peak + tl.log2(total), mask=live)
-        tl.store(PARTS + part[:, None] * D + d[None, :], output / total[:, None], mask=live[:, None] & in_head)
+        if LSE is not None:
+            part = (row * parts_per_row + chunk).to(tl.int64) * HEADS + head
+            total = tl.where(live, total, 1.0)
+            tl.store(LSE + part, peak + tl.log2(total), mask=live)
+            tl.store(PARTS + part[:, None] * D + d[None, :], output / total[:, None], mask=live[:, None] & in_head)
 
 
 @triton.jit(do_not_specialize=["parts_per_row"], do_not_specialize_on_alignment=["POSITIONS"])
@@ -113,25 +164,83 @@ def merge_parts(
     tl.store(out, output, mask=(head < HEADS)[:, None] & (d < D)[None, :])
 
 
-def attend(q: Tensor, tau: Tensor, step: Step, cache: Tensor, span: Span, scratch: Tensor, out: Tensor) -> None:
-    """Fills the span's rows of `out`. `scratch` is float32 [parts × heads × (size + 1)], shared evenly by the rows."""
-    q, out, positions, slots, gains = (x[span.rows] for x in (q, out, step.positions, step.slots, step.gains))
-    (rows, heads, size), (_, _, kv_heads, page_size, _), tables = q.shape, cache.shape, step.state.tables
-    lse, parts = scratch.tensor_split([len(scratch) // (size + 1)])
-    parts_per_row = len(lse) // heads // rows
-    block_d, scale = max(16, triton.next_power_of_2(size)), LOG2_E / size**0.5
-    # The 16-bit settings were the best of a search on an H100. Float32 must fit the 99 KiB of smaller cards.
-    for which, (block_m, stages) in enumerate([(NARROW, 2), (WIDE, 3)]):
-        block_n, warps, stages = (16, 8, 1) if q.dtype == torch.float32 else (64, 4, stages)
-        if span.max_tiles[which]:
-            attend_tiles[kv_heads, min(span.max_tiles[which], triton.cdiv(MAX_PROGRAMS[which], kv_heads))](
-                q, cache, tau, positions, slots, gains, tables, span.tiles, span.bounds, parts, lse,
-                scale, tables.shape[1], parts_per_row,
-                WHICH=which, FIELDS=TILE_FIELDS, CHUNK=CHUNK, PAGE=page_size, HEADS=heads, GROUP=heads // kv_heads,
-                D=size, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d, num_warps=warps, num_stages=stages, **FMA,
-                maxnreg=DECODE_REGISTERS if block_m == NARROW else None,
-            )  # fmt: skip
-    merge_parts[rows, triton.cdiv(heads, 4)](
-        parts, lse, positions, out, parts_per_row,
-        CHUNK=CHUNK, HEADS=heads, D=size, BLOCK_H=4, BLOCK_S=8, BLOCK_D=block_d, num_warps=4, **FMA,
-    )  # fmt: skip
+@triton.jit(do_not_specialize=["top"], do_not_specialize_on_alignment=["POSITIONS", "OUT"])
+def top_entropy(SCORES, POSITIONS, OUT, width, top, HEADS: tl.constexpr, BLOCK: tl.constexpr):
+    """In nats, over the `top` largest of one head's scores, which are in base 2. There is no sort."""
+    line = tl.program_id(0)
+    scores, length = SCORES + line.to(tl.int64) * width, tl.load(POSITIONS + line // HEADS) + 1
+    peaks = lane_peaks(scores, length, BLOCK)
+    peak, k, entropy = tl.max(peaks, 0), tl.minimum(top, length), tl.full([], float("nan"), tl.float32)
+    if tl.abs(peak) < float("inf"):  # A padding row has no scores, and a row that has failed has some that are NaN.
+        floor = kth_largest(None, peaks, k, tl.full([], float("-inf"), tl.float32), peak, length, BLOCK)
+        floor = kth_largest(scores, peaks, k, floor, peak, length, BLOCK)
+        taken, weights, moments = tl.zeros([BLOCK], tl.int32), tl.zeros_like(peaks), tl.zeros_like(peaks)
+        for start in range(0, length, BLOCK):
+            x = load_block(scores, start, length, BLOCK)
+            below = tl.where(x > floor, x - peak, -1e4)
+            taken += (x > floor).to(tl.int32)
+            weights += tl.exp2(below)
+            moments += tl.exp2(below) * below
+        tied = (k - tl.sum(taken, 0)) * tl.exp2(floor - peak)  # Scores equal to the k-th fill the places that are left.
+        total, moment = tl.sum(weights, 0) + tied, tl.sum(moments, 0) + tied * (floor - peak)
+        entropy = 0.6931471805599453 * (tl.log2(total) - moment / total)
+    tl.store(OUT + line, entropy)
+
+
+@dataclass(frozen=True)
+class LayerAttention:
+    """One layer's inputs, as `Backend.attend` describes them. The rows of a span share the float32 `scratch` evenly."""
+
+    q: Tensor
+    tau: Tensor
+    step: Step
+    cache: Tensor
+    key_bias: Tensor | None
+    scratch: Tensor
+
+    def attend(self, span: Span, out: Tensor) -> None:
+        """Fills the span's rows of `out`. Each chunk of a row takes heads × (size + 1) numbers of scratch."""
+        rows, heads, size = self.q[span.rows].shape
+        lse, parts = self.scratch.tensor_split([len(self.scratch) // (size + 1) // 4 * 4])  # Both stay aligned.
+        parts_per_row = len(lse) // heads // rows
+        self._walk_tiles(span, parts, lse, parts_per_row)
+        merge_parts[rows, triton.cdiv(heads, 4)](
+            parts, lse, self.step.positions[span.rows], out[span.rows], parts_per_row,
+            CHUNK=CHUNK, HEADS=heads, D=size, BLOCK_H=4, BLOCK_S=8, BLOCK_D=_block(size), num_warps=4, **FMA,
+        )  # fmt: skip
+
+    def measure_entropy(self, span: Span, out: Tensor) -> None:
+        """Fills the span's rows of `out` [rows, heads]. Each chunk of a row takes heads × CHUNK numbers of scratch."""
+        rows, heads, _ = self.q[span.rows].shape
+        chunks = len(self.scratch) // (rows * heads * CHUNK)
+        self._walk_tiles(span, self.scratch, None, chunks)
+        top_entropy[(rows * heads,)](
+            self.scratch, self.step.positions[span.rows], out[span.rows], chunks * CHUNK, self.step.attention_top,
+            HEADS=heads, BLOCK=1024, num_warps=4, **FMA,
+        )  # fmt: skip
+
+    def _walk_tiles(self, span: Span, parts: Tensor, lse: Tensor | None, parts_per_row: int) -> None:
+        step, state, biased = self.step, self.step.state, self.key_bias is not None
+        q, positions, slots, gains = (x[span.rows] for x in (self.q, step.positions, step.slots, step.gains))
+        (_, heads, size), (_, _, kv_heads, page_size, _) = q.shape, self.cache.shape
+        # The plain 16-bit settings were the best of a search on an H100. The others must fit a smaller card's 99 KiB.
+        for which, (block_m, stages) in enumerate([(NARROW, 2), (WIDE, 3)]):
+            block_n, warps, registers = 64, 4, DECODE_REGISTERS if block_m == NARROW else None
+            if self.cache.dtype == torch.float32:
+                block_n, warps, stages = 16, 8, 1
+            elif biased or size > 128:
+                block_n, stages, registers = 32, 2, MAX_REGISTERS
+            if span.max_tiles[which]:
+                attend_tiles[kv_heads, min(span.max_tiles[which], triton.cdiv(MAX_PROGRAMS[which], kv_heads))](
+                    q, self.cache, self.key_bias, state.cos if biased else None, state.sin if biased else None,
+                    self.tau, positions, slots, gains, state.tables, span.tiles, span.bounds, parts, lse,
+                    LOG2_E / size**0.5, state.tables.shape[1], parts_per_row,
+                    WHICH=which, FIELDS=TILE_FIELDS, CHUNK=CHUNK, PAGE=page_size, HEADS=heads, GROUP=heads // kv_heads,
+                    D=size, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=_block(size), BLOCK_HALF=_block(size // 2),
+                    num_warps=warps, num_stages=stages, maxnreg=registers, **FMA,
+                )  # fmt: skip
+
+
+def _block(size: int) -> int:
+    """The least that `tl.dot` takes is 16."""
+    return max(16, int(triton.next_power_of_2(size)))

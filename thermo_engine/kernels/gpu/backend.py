@@ -12,8 +12,8 @@ from torch import Tensor
 
 from thermo_engine.checkpoint import ModelConfig
 from thermo_engine.errors import InputError
-from thermo_engine.kernels.gpu import attention, cuda, fused, sampling
-from thermo_engine.kernels.gpu.attention import Span
+from thermo_engine.kernels.gpu import cuda, fused, sampling
+from thermo_engine.kernels.gpu.attention import LayerAttention, Span
 from thermo_engine.kernels.gpu.worklist import CHUNK, NARROW, TILE_FIELDS, list_tiles
 from thermo_engine.kernels.interface import Backend, Hidden, Projection, QKNorm, Step
 from thermo_engine.kernels.reference import ReferenceBackend
@@ -22,6 +22,7 @@ from thermo_engine.kernels.step import Draws, Rows
 from thermo_engine.kernels.transfer import StagingBuffer, upload
 
 MAX_PARTS = 32768  # Partial results of attention held at once: 1,024 rows of 16,384 keys.
+_PARTS_PER_SCORES = 4  # For attention entropy, the scores of a chunk take the room of this many partial results.
 MAX_HEAD_DIM = 128
 GRAPH_SIZES = (2, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024)
 _PADDING_POSITION = -1
@@ -71,6 +72,9 @@ class TritonBackend(Backend[Projection, GpuStep]):
     def pack(self, *parts: Projection) -> Projection:
         return self._plain.pack(*parts)
 
+    def reserve(self, config: ModelConfig) -> None:
+        self._scratch_for(config.heads, config.head_dim)
+
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         if self.device.type != "cuda":
@@ -87,7 +91,7 @@ class TritonBackend(Backend[Projection, GpuStep]):
 
     def prepare(self, rows: Rows, state: DeviceState) -> GpuStep:
         count = len(rows.tokens)
-        span_rows = _span_rows(count, rows.positions.max())
+        span_rows = _span_rows(count, rows.positions.max(), rows.attention_top)
         arrays = self._inputs(rows, state, count, span_rows)
         max_tiles = np.diff(arrays[-2]).tolist()
         return _step(StagingBuffer(arrays, self.device), state, span_rows, max_tiles, rows.attention_top)
@@ -95,28 +99,29 @@ class TritonBackend(Backend[Projection, GpuStep]):
     def compile(self, forward: Callable[[GpuStep], Hidden], state: DeviceState) -> Callable[[Rows], Hidden]:
         """The rows and tiles are a graph's only inputs, so no change of τ, length or pages needs another capture.
 
-        A batch whose partial results outgrow the scratch is attended in several spans, by a graph made at first need.
+        A batch whose partial results outgrow the scratch is attended in several spans. The graphs for that, and those
+        that measure attention entropy, are made at first need.
         """
 
         @functools.cache
-        def graph_for(size: int, span_rows: int) -> tuple[StagingBuffer, Callable[[], Hidden]]:
-            *padding, bounds, _ = self._inputs(_NO_ROWS, state, size, span_rows)  # It writes to no page.
+        def graph_for(size: int, span_rows: int, attention_top: int) -> tuple[StagingBuffer, Callable[[], Hidden]]:
+            *empty_rows, bounds, _ = self._inputs(_NO_ROWS, state, size, span_rows)  # It writes to no page.
             room_for_tiles = np.zeros((len(bounds) * MAX_PARTS, TILE_FIELDS), np.int32)
-            inputs = StagingBuffer([*padding, bounds, room_for_tiles], self.device)
-            step = _step(inputs, state, span_rows, [[MAX_PARTS, MAX_PARTS]] * len(bounds), 0)
+            inputs = StagingBuffer([*empty_rows, bounds, room_for_tiles], self.device)
+            step = _step(inputs, state, span_rows, [[MAX_PARTS, MAX_PARTS]] * len(bounds), attention_top)
             return inputs, self.capture(lambda: forward(step))
 
         def run(rows: Rows) -> Hidden:
             size = min((size for size in self.graph_sizes if size >= len(rows.tokens)), default=None)
-            if size is None or rows.attention_top:
+            if size is None:
                 return forward(self.prepare(rows, state))
-            span_rows = _span_rows(size, rows.positions.max())
-            inputs, replay = graph_for(size, span_rows)
+            span_rows = _span_rows(size, rows.positions.max(), rows.attention_top)
+            inputs, replay = graph_for(size, span_rows, rows.attention_top)
             inputs.refill(self._inputs(rows, state, size, span_rows))
             return replay()
 
         for size in sorted(self.graph_sizes, reverse=True):  # The smaller reuse the largest one's memory.
-            graph_for(size, _span_rows(size, 0))
+            graph_for(size, _span_rows(size, 0, 0), 0)
         return run
 
     def _inputs(self, rows: Rows, state: DeviceState, size: int, span_rows: int) -> list[np.ndarray]:
@@ -148,18 +153,29 @@ class TritonBackend(Backend[Projection, GpuStep]):
     def embed(self, tokens: Tensor, matrix: Projection) -> Tensor:
         return matrix[0].index_select(0, tokens).float()
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        out = torch.empty_like(residual, dtype=self.dtype)
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, float32_out: bool = False
+    ) -> Tensor:
+        out = torch.empty_like(residual, dtype=torch.float32 if float32_out else self.dtype)
         fused.add_norm(residual, update, weight, eps, out)
         return out
 
     def linear(self, x: Tensor, matrix: Projection, out: Tensor | None = None) -> Tensor:
-        (weight, bias), x = matrix, x.to(self.dtype)
-        if len(x) < (least := _least_rows(*weight.shape)):
-            padded = x.new_empty(least, x.shape[1])
-            padded[: len(x)] = x
-            y = self.linear(padded, matrix)[: len(x)]
-            return y if out is None else out.copy_(y)
+        x = x.to(self.dtype)
+        if len(x) >= (least := _least_rows(*matrix[0].shape)):
+            return self._multiply(x, matrix, out)
+        padded = x.new_empty(least, x.shape[1])
+        padded[: len(x)] = x
+        y = self._multiply(padded, matrix)[: len(x)]
+        return y if out is None else out.copy_(y)
+
+    def precise_linear(self, x: Tensor, matrix: Projection) -> Tensor:
+        """A second product adds what rounding took from `x`. A float32 one would have other bits in another batch."""
+        rounded = x.to(self.dtype)
+        return self.linear(rounded, matrix).add_(self.linear(x - rounded, (matrix[0], None)))
+
+    def _multiply(self, x: Tensor, matrix: Projection, out: Tensor | None = None) -> Tensor:
+        weight, bias = matrix
         if self.dtype == torch.float32 or x.is_cpu:
             return self._plain.linear(x, matrix, out)
         y = torch.mm(x, weight.T, out_dtype=torch.float32, out=out)
@@ -170,33 +186,49 @@ class TritonBackend(Backend[Projection, GpuStep]):
         fused.swiglu(self.linear(x, matrix), out)
         return out
 
-    def rotate_and_store(self, qkv: Tensor, norm: QKNorm | None, step: GpuStep, cache: Tensor) -> Tensor:
-        q = qkv.new_empty(len(qkv), step.state.taus.shape[2], cache.shape[-1], dtype=self._q_dtype)
+    def rotate_and_store(
+        self, qkv: Tensor, norm: QKNorm | None, step: GpuStep, cache: Tensor, float32_q: bool = False
+    ) -> Tensor:
+        dtype = torch.float32 if float32_q else self._q_dtype
+        q = qkv.new_empty(len(qkv), step.state.taus.shape[2], cache.shape[-1], dtype=dtype)
         fused.rotate_and_store(qkv, norm, step, cache, q)
         return q
 
-    def attend(self, q: Tensor, tau: Tensor, step: GpuStep, cache: Tensor, entropy: Tensor | None = None) -> Tensor:
-        if entropy is not None:  # A fused kernel never holds the weights, so they are formed again, slowly.
-            self._plain.attend(q.float(), tau, step, cache, entropy)
-        return self._attend(q, tau, step, cache).flatten(1)
+    def attend(
+        self,
+        q: Tensor,
+        tau: Tensor,
+        step: GpuStep,
+        cache: Tensor,
+        entropy: Tensor | None = None,
+        key_bias: Tensor | None = None,
+    ) -> Tensor:
+        layer = LayerAttention(q, tau, step, cache, key_bias, self._scratch_for(*q.shape[1:]))
+        if entropy is not None:
+            for span in step.spans:
+                layer.measure_entropy(span, entropy)
+        return self._attend(layer, step).flatten(1)
 
-    def _attend(self, q: Tensor, tau: Tensor, step: GpuStep, cache: Tensor) -> Tensor:
-        out = torch.empty_like(q, dtype=self.dtype)
-        floats = MAX_PARTS * q.shape[1] * (q.shape[2] + 1)
+    def _attend(self, layer: LayerAttention, step: GpuStep) -> Tensor:
+        out = torch.empty_like(layer.q, dtype=self.dtype)
+        for span in step.spans:
+            layer.attend(span, out)
+        return out
+
+    def _scratch_for(self, heads: int, head_dim: int) -> Tensor:
+        floats = MAX_PARTS * heads * (max(head_dim, CHUNK // _PARTS_PER_SCORES) + 1)
         if floats not in self._scratch:
             self._scratch[floats] = torch.empty(floats, dtype=torch.float32, device=self.device)
-        for span in step.spans:
-            attention.attend(q, tau, step, cache, span, self._scratch[floats], out)
-        return out
+        return self._scratch[floats]
 
     def sample(self, logits: Tensor, draws: Draws, state: DeviceState, out: Tensor) -> None:
         sampling.sample(logits, draws, state, out)
 
 
-def _span_rows(size: int, last_position: int) -> int:
+def _span_rows(size: int, last_position: int, attention_top: int) -> int:
     """How many of `size` rows fit one launch, if each had as many partial results as the longest."""
-    parts = last_position // CHUNK + 1
-    while size * parts > MAX_PARTS:
+    parts = (int(last_position) // CHUNK + 1) * (_PARTS_PER_SCORES if attention_top else 1)
+    while size > 1 and size * parts > MAX_PARTS:
         size = -(-size // 2)
     return size
 

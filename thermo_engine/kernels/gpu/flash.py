@@ -14,6 +14,7 @@ from torch import Tensor
 
 from thermo_engine.checkpoint import ModelConfig
 from thermo_engine.errors import InputError
+from thermo_engine.kernels.gpu.attention import LayerAttention
 from thermo_engine.kernels.gpu.backend import GpuStep, TritonBackend
 from thermo_engine.kernels.reference import row_taus
 from thermo_engine.kernels.state import DeviceState
@@ -52,8 +53,7 @@ class FlashBackend(TritonBackend):
         queries, keys = np.diff(last, prepend=-1), rows.positions[last] + 1
         query_starts, key_starts = (np.cumsum([0, *counts], dtype=np.int32) for counts in (queries, keys))
         return FlashStep(
-            **vars(self._plain.prepare(rows, state)),
-            spans=[],
+            **vars(super().prepare(rows, state)),
             query_starts=upload(query_starts, self.device),
             key_starts=upload(key_starts, self.device),
             block_table=upload(state.host.tables[rows.slots[last], : -(-keys.max() // self.page_size)], self.device),
@@ -61,8 +61,11 @@ class FlashBackend(TritonBackend):
             max_keys=int(keys.max()),
         )
 
-    def _attend(self, q: Tensor, tau: Tensor, step: GpuStep, cache: Tensor) -> Tensor:
+    def _attend(self, layer: LayerAttention, step: GpuStep) -> Tensor:
         assert isinstance(step, FlashStep)
+        if layer.key_bias is not None:
+            return super()._attend(layer, step)
+        q, tau, cache = layer.q, layer.tau, layer.cache
         q, (k, v) = (q / row_taus(tau, step)[:, :, None]).to(cache.dtype), cache.transpose(2, 3).unbind(1)
         lengths = step.query_starts, step.key_starts, step.max_queries, step.max_keys
         # Its causal mask lines the last query up with the last key, which is what a chunk of a prefill needs.

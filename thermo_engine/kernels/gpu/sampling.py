@@ -14,18 +14,18 @@ MAX_BLOCK = 16384  # With 16 warps, the best of a search on an H100.
 
 
 @triton.jit
-def load_block(SCORES, start, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def load_block(SCORES, start, length, BLOCK: tl.constexpr):
     i = start + tl.arange(0, BLOCK)
-    return tl.load(SCORES + i, mask=i < VOCAB, other=float("-inf"))
+    return tl.load(SCORES + i, mask=i < length, other=float("-inf"))
 
 
 @triton.jit
-def lane_peaks(SCORES, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def lane_peaks(SCORES, length, BLOCK: tl.constexpr):
     """The largest score at each place in a block, or infinity if one there is not finite."""
     peaks = tl.full([BLOCK], float("-inf"), tl.float32)
-    for start in range(0, VOCAB, BLOCK):
-        x = load_block(SCORES, start, VOCAB, BLOCK)
-        sound = (tl.abs(x) < float("inf")) | (start + tl.arange(0, BLOCK) >= VOCAB)
+    for start in range(0, length, BLOCK):
+        x = load_block(SCORES, start, length, BLOCK)
+        sound = (tl.abs(x) < float("inf")) | (start + tl.arange(0, BLOCK) >= length)
         peaks = tl.maximum(peaks, tl.where(sound, x, float("inf")))
     return peaks
 
@@ -39,7 +39,7 @@ def split(x, at):
 
 
 @triton.jit
-def kth_largest(SCORES, peaks, k, low, high, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def kth_largest(SCORES, peaks, k, low, high, length, BLOCK: tl.constexpr):
     """Of the scores, or of `peaks` if those are None, by bisection of [low, high]. It tries `low` first."""
     at = low
     while low < high:
@@ -47,8 +47,8 @@ def kth_largest(SCORES, peaks, k, low, high, VOCAB: tl.constexpr, BLOCK: tl.cons
             count, above, below = split(peaks, at)
         else:
             count, above, below = k * 0, high, low
-            for start in range(0, VOCAB, BLOCK):
-                more, least, greatest = split(load_block(SCORES, start, VOCAB, BLOCK), at)
+            for start in range(0, length, BLOCK):
+                more, least, greatest = split(load_block(SCORES, start, length, BLOCK), at)
                 count, above, below = count + more, tl.minimum(above, least), tl.maximum(below, greatest)
         low = tl.where(count >= k, above, tl.where(count == k - 1, below, low))
         high = tl.where(count < k, below, tl.where(count == k, above, high))
