@@ -1,6 +1,6 @@
-"""The flash back end against a stand-in for flash-attn. With a GPU and the real thing, the kernel table runs that.
+"""The flash back end against a stand-in for FlashAttention-4. On a GPU, the kernel table runs the real one.
 
-The stand-in makes the checks that `mha_varlen_fwd` makes in version 2.8.3, and computes what its documentation says.
+The stand-in makes the checks of `_flash_attn_fwd` in version 4.0.0b43, and computes what its documentation says.
 """
 
 import sys
@@ -10,32 +10,36 @@ import pytest
 import torch
 from torch.nn.attention.bias import causal_lower_right
 
-from tests.kernels.cases import Paged
+from tests.kernels.cases import Paged, assert_accurate, biased_case
 from thermo_engine import InputError
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU can run the real thing")
 
 
-def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, causal, block_table):
+def flash_attn_varlen_func(q, k, v, *, cu_seqlens_q, seqused_k, max_seqlen_q, max_seqlen_k, page_table, causal):
     assert q.dtype == k.dtype == v.dtype in (torch.float16, torch.bfloat16)
-    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == block_table.dtype == torch.int32
-    assert all(x.stride(-1) == 1 for x in (q, k, v, block_table, cu_seqlens_q, cu_seqlens_k))
-    assert (k.shape, k.shape[1] % 256, q.shape[1] % k.shape[2], k.shape[3]) == (v.shape, 0, 0, q.shape[2])
-    assert len(cu_seqlens_q) == len(cu_seqlens_k) == len(block_table) + 1
-    assert (max_seqlen_q, max_seqlen_k, causal) == (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max(), True)
+    assert cu_seqlens_q.dtype == seqused_k.dtype == page_table.dtype == torch.int32
+    assert all(x.stride(-1) == 1 for x in (q, k, v, page_table, cu_seqlens_q, seqused_k))
+    for x in k, v:  # Or it would copy the whole cache.
+        assert all(place % 16 == 0 for place in (x.data_ptr(), *(2 * stride for stride in x.stride()[:-1])))
+    assert (k.shape, q.shape[1] % k.shape[2], k.shape[3]) == (v.shape, 0, q.shape[2])
+    assert k.shape[1] < 32  # A page that holds a whole tile of keys is read whole, and must have no NaN past the end.
+    assert len(cu_seqlens_q) - 1 == len(seqused_k) == len(page_table)
+    assert type(max_seqlen_q) is type(max_seqlen_k) is int
+    assert (max_seqlen_q, max_seqlen_k, causal) == (cu_seqlens_q.diff().max(), seqused_k.max(), True)
     out = []
     for queries, length, pages in zip(
-        q.split(cu_seqlens_q.diff().tolist()), cu_seqlens_k.diff().tolist(), block_table, strict=True
+        q.split(cu_seqlens_q.diff().tolist()), seqused_k.tolist(), page_table, strict=True
     ):
         inputs = (x.transpose(0, 1).float() for x in (queries, *(x[pages].flatten(0, 1)[:length] for x in (k, v))))
         mask = causal_lower_right(len(queries), length)._materialize()
         out.append(torch.nn.functional.scaled_dot_product_attention(*inputs, mask, enable_gqa=True).transpose(0, 1))
-    return torch.cat(out).to(q.dtype)
+    return torch.cat(out).to(q.dtype), None
 
 
 @pytest.fixture
 def flash(monkeypatch):
-    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func))
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func))
     from thermo_engine.kernels.gpu.flash import FlashBackend
 
     return FlashBackend
@@ -48,8 +52,19 @@ def test_tau_is_folded_into_q(flash, last):
     case.check(case.rows(last))
 
 
+def test_key_biases_and_entropy_go_to_the_triton_kernel(flash):
+    backend, entropy = flash(torch.device("cpu"), torch.float16), torch.empty(3, 4)
+    case, attend = biased_case(backend, (4, 2, 64), [40, 70], 0)
+    rows = case.rows([2, 1])
+    assert_accurate(attend(rows), case.expected(rows), 2e-3)
+    case = Paged(backend, (4, 2, 64), [40, 70])
+    case.fill()
+    case.check(rows, case.attend(rows, entropy))
+    torch.testing.assert_close(entropy.double(), case.entropy(rows, 32), atol=1e-4, rtol=0)
+
+
 def test_what_flash_attn_lacks_is_refused(flash):
     with pytest.raises(InputError, match="float32"):
         flash(torch.device("cpu"), torch.float32)
-    with pytest.raises(InputError, match="multiples of 8"):
-        flash(torch.device("cpu"), torch.float16).accept(SimpleNamespace(head_dim=20))
+    with pytest.raises(InputError, match="multiples of 16"):
+        flash(torch.device("cpu"), torch.float16).accept(SimpleNamespace(head_dim=24))

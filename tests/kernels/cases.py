@@ -75,6 +75,8 @@ class Paged:
     def __init__(self, backend, shape, lengths, prefix=0, seed=0):
         self.backend, self.lengths = backend, lengths
         self.heads, self.kv_heads, self.head_dim = shape
+        if backend.name == "flash" and self.head_dim % 16:
+            pytest.skip("FlashAttention has no paged kernel for this head size")
         generator, size = torch.Generator().manual_seed(seed), backend.page_size
         shared, counts = prefix // size, [-(-length // size) for length in lengths]
         total = shared + sum(count - shared for count in counts)

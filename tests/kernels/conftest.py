@@ -11,7 +11,7 @@ GPU = torch.cuda.is_available()
 BACKENDS = [(name, dtype) for name in ("reference", *cpu_backends()) for dtype in ("float32", "bfloat16")]
 if find_spec("triton"):  # Its interpreter has no bfloat16.
     BACKENDS += [("triton", "float32"), ("triton", "bfloat16" if GPU else "float16")]
-if GPU and find_spec("flash_attn"):
+if GPU and find_spec("flash_attn") and find_spec("flash_attn.cute"):
     BACKENDS.append(("flash", "bfloat16"))
 
 

@@ -100,7 +100,7 @@ def _gpu(device: torch.device, name: str) -> Choice:
             "--backend triton needs a CUDA device, or TRITON_INTERPRET=1 to run its kernels slowly on the CPU"
         )
     if name == "flash":
-        _load("flash_attn", "flash-attn cannot be imported", 'run `pip install --no-build-isolation ".[flash]"`')
+        _load("flash_attn.cute", "FlashAttention-4 cannot be imported", 'run `pip install ".[flash]"`')
         from thermo_engine.kernels.gpu.flash import FlashBackend
 
         return Choice(device, partial(FlashBackend, device))

@@ -1,39 +1,45 @@
-"""The Triton back end with flash-attn's paged kernels for attention: a second opinion, and a baseline.
+"""The Triton back end with FlashAttention-4's paged kernels for attention: a second opinion, and a baseline.
 
-flash-attn 2.8 takes one scalar scale, 16-bit inputs of one dtype, head sizes that are multiples of 8, and pages of a
-multiple of 256 tokens as [pages, tokens, KV heads, size], with any strides but the last. It reads the longest
-sequence's length on the host, so this back end has no graphs.
+It takes one scalar scale, 16-bit inputs of one dtype, and pages as [pages, tokens, KV heads, size], with any aligned
+strides. A page of 16 tokens is less than its tile, so it reads no key past a sequence's end. Larger pages it would read
+whole, and an unwritten place could hold NaN. It picks its kernel on the host, so this back end has no graphs.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from flash_attn import flash_attn_varlen_func
+from flash_attn.cute import flash_attn_varlen_func
 from torch import Tensor
 
 from thermo_engine.checkpoint import ModelConfig
 from thermo_engine.errors import InputError
 from thermo_engine.kernels.gpu.attention import LayerAttention
 from thermo_engine.kernels.gpu.backend import GpuStep, TritonBackend
+from thermo_engine.kernels.gpu.worklist import WIDE
 from thermo_engine.kernels.reference import row_taus
 from thermo_engine.kernels.state import DeviceState
 from thermo_engine.kernels.step import Rows
-from thermo_engine.kernels.transfer import upload
+from thermo_engine.kernels.transfer import StagingBuffer
+
+HEAD_DIMS = (*range(16, 129, 16), 256)  # Those that it can read from small pages on every generation of GPU.
 
 
 @dataclass(frozen=True)
 class FlashStep(GpuStep):
-    query_starts: Tensor  # [sequences + 1]
-    key_starts: Tensor
-    block_table: Tensor  # [sequences, most pages]
+    """With each slot's rows described as one sequence."""
+
+    query_starts: Tensor  # int32 [sequences + 1]
+    key_counts: Tensor  # int32 [sequences]
+    page_table: Tensor  # int32 [sequences, most pages]
     max_queries: int
     max_keys: int
 
 
 class FlashBackend(TritonBackend):
+    """Attention entropy, and layers with large key biases, need what only the Triton kernel has, and use that."""
+
     name = "flash"
-    page_size = 256
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         if dtype == torch.float32:
@@ -43,21 +49,24 @@ class FlashBackend(TritonBackend):
         self._q_dtype = torch.float32  # So that q is rounded once, after τ.
 
     def accept(self, config: ModelConfig) -> None:
-        if config.head_dim % 8 or config.head_dim > 256:
+        if config.head_dim not in HEAD_DIMS:
             raise InputError(
-                f"--backend flash takes head sizes that are multiples of 8 up to 256, not {config.head_dim}"
+                f"--backend flash takes head sizes that are multiples of 16 up to 128, or 256, not {config.head_dim}"
             )
+        if (group := config.heads // config.kv_heads) > WIDE:
+            raise InputError(f"--backend flash takes up to {WIDE} heads for each KV head, not {group}")
 
     def prepare(self, rows: Rows, state: DeviceState) -> FlashStep:
         last = np.flatnonzero(np.diff(rows.slots, append=-1))  # Each slot's last row.
-        queries, keys = np.diff(last, prepend=-1), rows.positions[last] + 1
-        query_starts, key_starts = (np.cumsum([0, *counts], dtype=np.int32) for counts in (queries, keys))
+        starts, keys = np.append(0, last + 1).astype(np.int32), (rows.positions[last] + 1).astype(np.int32)
+        pages = state.host.tables[rows.slots[last], : -(-keys.max() // self.page_size)]
+        query_starts, key_counts, page_table = StagingBuffer([starts, keys, pages], self.device).tensors
         return FlashStep(
             **vars(super().prepare(rows, state)),
-            query_starts=upload(query_starts, self.device),
-            key_starts=upload(key_starts, self.device),
-            block_table=upload(state.host.tables[rows.slots[last], : -(-keys.max() // self.page_size)], self.device),
-            max_queries=int(queries.max()),
+            query_starts=query_starts,
+            key_counts=key_counts,
+            page_table=page_table,
+            max_queries=int(np.diff(starts).max()),
             max_keys=int(keys.max()),
         )
 
@@ -65,9 +74,17 @@ class FlashBackend(TritonBackend):
         assert isinstance(step, FlashStep)
         if layer.key_bias is not None:
             return super()._attend(layer, step)
-        q, tau, cache = layer.q, layer.tau, layer.cache
-        q, (k, v) = (q / row_taus(tau, step)[:, :, None]).to(cache.dtype), cache.transpose(2, 3).unbind(1)
-        lengths = step.query_starts, step.key_starts, step.max_queries, step.max_keys
-        # Its causal mask lines the last query up with the last key, which is what a chunk of a prefill needs.
-        out: Tensor = flash_attn_varlen_func(q, k, v, *lengths, causal=True, block_table=step.block_table)
+        k, v = layer.cache.transpose(2, 3).unbind(1)
+        out: Tensor
+        out, _ = flash_attn_varlen_func(
+            (layer.q / row_taus(layer.tau, step)[:, :, None]).to(k.dtype),
+            k,
+            v,
+            cu_seqlens_q=step.query_starts,
+            seqused_k=step.key_counts,
+            max_seqlen_q=step.max_queries,
+            max_seqlen_k=step.max_keys,
+            page_table=step.page_table,
+            causal=True,  # It lines the last query up with the last key, which is what a chunk of a prefill needs.
+        )
         return out.to(self.dtype)
