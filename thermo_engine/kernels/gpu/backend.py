@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+import triton.testing
 from torch import Tensor
 
 from thermo_engine.checkpoint import ModelConfig
@@ -58,6 +59,7 @@ class TritonBackend(Backend[Projection, GpuStep]):
         self._q_dtype = self.cache_dtype
         self._plain = ReferenceBackend(device, dtype)
         self._scratch: dict[int, Tensor] = {}
+        self._min_rows: dict[torch.Size, int] = {}  # By a matrix's shape.
         if dtype == torch.float32:
             self.flops_per_second /= 10  # It has no tensor cores.
 
@@ -70,7 +72,26 @@ class TritonBackend(Backend[Projection, GpuStep]):
             )
 
     def pack(self, *parts: Projection) -> Projection:
-        return self._plain.pack(*parts)
+        matrix = self._plain.pack(*parts)
+        # In float32 a row's bits depend on the batch whatever the padding, and more rows cost more time.
+        if matrix[0].is_cuda and self.dtype != torch.float32:
+            self._measure_padding(matrix[0])
+        return matrix
+
+    def _measure_padding(self, weight: Tensor) -> None:
+        """Once for each shape. It waits for the device, so it cannot be left to a step."""
+        if weight.shape in self._min_rows:
+            return
+        values = np.random.default_rng(0).standard_normal((cuda.PADDED_ROWS[-1], weight.shape[1]), np.float32)
+        x = torch.from_numpy(values).to(self.device, self.dtype)
+        duration = functools.partial(triton.testing.do_bench, warmup=1, rep=3, return_mode="median")
+        with self.active():
+            least = cuda.choose_min_rows(lambda rows: self._multiply(x[:rows], (weight, None)), duration)
+        self._min_rows[weight.shape] = least
+
+    def min_rows(self, matrix: Projection) -> int:
+        """An input with fewer rows is padded to this many."""
+        return self._min_rows.get(matrix[0].shape, cuda.PADDED_ROWS[0])
 
     def reserve(self, config: ModelConfig) -> None:
         self._scratch_for(config.heads, config.head_dim)
@@ -162,7 +183,7 @@ class TritonBackend(Backend[Projection, GpuStep]):
 
     def linear(self, x: Tensor, matrix: Projection, out: Tensor | None = None) -> Tensor:
         x = x.to(self.dtype)
-        if len(x) >= (least := _least_rows(*matrix[0].shape)):
+        if len(x) >= (least := self.min_rows(matrix)):
             return self._multiply(x, matrix, out)
         padded = x.new_empty(least, x.shape[1])
         padded[: len(x)] = x
@@ -242,11 +263,3 @@ def _step(
         for index, (narrow, wide) in enumerate(max_tiles)
     ]
     return GpuStep(tokens, positions, slots, gains, attention_top, state, spans)
-
-
-def _least_rows(outputs: int, inputs: int) -> int:
-    """cuBLAS has another kernel, with other bits, for a single row.
-
-    For a deep matrix and few rows it would split K. Forbidden that, it falls back on a kernel that is 10 times slower.
-    """
-    return 128 if inputs > max(outputs, 2048) else 2

@@ -1,13 +1,17 @@
-"""The calls that need a real CUDA device: cuBLAS's settings and graph capture."""
+"""What depends on the CUDA device itself: how cuBLAS is kept to one order of summation, and graph capture."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 T = TypeVar("T")
+PADDED_ROWS = (2, 8, 16, 32, 64, 128)  # A single row always gets another kernel, with other bits.
+_PADDING_MARGIN = 1.1  # Padding costs a copy and timings are noisy, so more of it must be clearly faster.
 _settings_lock = threading.RLock()
 
 
@@ -25,6 +29,23 @@ def without_split_k() -> Iterator[None]:
         finally:
             matmul.allow_bf16_reduced_precision_reduction = reduction
             cuda.preferred_blas_library(library)
+
+
+def choose_min_rows(multiply: Callable[[int], Tensor], duration: Callable[[Callable[[], Tensor]], float]) -> int:
+    """Which of `PADDED_ROWS` to pad a smaller batch to. `multiply(n)` is the product of one input's first n rows.
+
+    cuBLAS picks its kernel by the number of rows. For a deep matrix and few rows it would split K. Forbidden that, it
+    may fall back on a kernel that is 10 times slower than the one for more rows, or that sums in another order.
+    Only a choice that gives the bits of the largest is timed, so no timing can change a token.
+    """
+    expected = multiply(PADDED_ROWS[-1])
+    durations: dict[int, float] = {}
+    for rows in reversed(PADDED_ROWS):
+        if durations and not torch.equal(multiply(rows), expected[:rows]):
+            break  # A smaller choice would leave batches of this size unpadded too.
+        durations[rows] = duration(partial(multiply, rows))
+    totals = {least: sum(durations[max(rows, least)] for rows in PADDED_ROWS) for least in durations}
+    return min(least for least, total in totals.items() if total <= _PADDING_MARGIN * min(totals.values()))
 
 
 class GraphPool:
