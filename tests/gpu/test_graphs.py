@@ -1,7 +1,11 @@
 """The graph logic. With a GPU the graphs are real; without one they are recorded and replayed on the CPU."""
 
+import contextlib
+import gc
+import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,16 +15,20 @@ from triton.runtime.jit import JITFunction
 
 from tests.gpu import recording
 from tests.gpu.dry_run import dry_runner, dry_sweeps
+from tests.kernels.cases import shape_config
 from thermo_engine import Engine, ThermoError
 from thermo_engine.checkpoint import open_checkpoint
 from thermo_engine.engine.selfcheck import WHOLE_STEP, check_kernels
 from thermo_engine.engine.sequence import SamplingParams
 from thermo_engine.kernels.gpu import backend as gpu
 from thermo_engine.kernels.gpu.backend import TritonBackend
+from thermo_engine.kernels.gpu.worklist import list_tiles
 from thermo_engine.kernels.state import DeviceState
+from thermo_engine.kernels.step import SlotArrays
 from thermo_engine.kernels.transfer import StagingBuffer
 
 GPU = torch.cuda.is_available()
+REAL_CAPTURE = TritonBackend.capture
 OPTIONS = {"max_tokens": 5, "ignore_eos": True, "seed": 0, "logprobs": True, "vote": "none"}
 
 
@@ -185,3 +193,44 @@ def test_running_out_of_memory_gives_advice(tiny, monkeypatch):
     monkeypatch.setattr(TritonBackend, "pack", fail)
     with pytest.raises(ThermoError, match="smaller model"):
         Engine(tiny("llama"), backend="triton")
+
+
+def test_a_capture_has_no_garbage_collection_and_old_graphs_are_freed(monkeypatch):
+    """On a stand-in for torch's calls. New weights are compiled again, any number of times."""
+    graphs, collecting = weakref.WeakSet(), []
+
+    class Graph:
+        """Is in `graphs` for as long as it lives."""
+
+        def __init__(self):
+            graphs.add(self)
+
+    for name in ("graph_pool_handle", "Stream", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.Mock())
+    for name in ("stream", "graph"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(TritonBackend, "capture", REAL_CAPTURE)
+    backend = TritonBackend(torch.device("cpu"), torch.float32)
+    backend.graph_sizes = (2, 4)
+    state = backend.new_state(SlotArrays(4, 2, 1, 1), shape_config(1, 1, 2), 1)
+    for _ in range(3):
+        backend.compile(lambda _: collecting.append(gc.isenabled()), state)
+    assert (collecting, gc.isenabled(), len(graphs)) == ([True, False] * 6, True, 2)
+
+
+@pytest.mark.parametrize("group", [1, 2, 6, 16])
+def test_a_graph_has_room_and_programs_for_the_tiles_of_any_batch(group):
+    backend, random = TritonBackend(torch.device("cpu"), torch.float32), np.random.default_rng(0)
+    state = backend.new_state(SlotArrays(32, 100, 1, group), shape_config(group, 1, 2), 1)
+    state.host.tables[:] = np.arange(3200).reshape(32, 100)
+    for rows in range(1, 33):
+        most, most_wide = gpu._max_tiles(rows, state)
+        for chain in range(1, rows + 1):
+            slots, offsets = np.divmod(np.arange(rows), chain)
+            positions = offsets + random.choice([1600 - chain, 500])
+            narrow, wide = list_tiles(positions, slots, state.host.tables, group, backend.page_size)
+            assert len(narrow) + len(wide) <= most
+            assert len(wide) <= most_wide
+        assert most == 4 * rows
+        assert bool(most_wide) == (rows * group > 16)

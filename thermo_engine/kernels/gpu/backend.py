@@ -123,13 +123,15 @@ class TritonBackend(Backend[Projection, GpuStep]):
         A batch whose partial results outgrow the scratch is attended in several spans. The graphs for that, and those
         that measure attention entropy, are made at first need.
         """
+        vars(self).pop("_graph_pool", None)  # So the graphs of an earlier call are freed with the function it returned.
 
         @functools.cache
         def graph_for(size: int, span_rows: int, attention_top: int) -> tuple[StagingBuffer, Callable[[], Hidden]]:
             *empty_rows, bounds, _ = self._inputs(_NO_ROWS, state, size, span_rows)  # It writes to no page.
-            room_for_tiles = np.zeros((len(bounds) * MAX_PARTS, TILE_FIELDS), np.int32)
+            narrow, wide = _max_tiles(span_rows, state)
+            room_for_tiles = np.zeros((len(bounds) * narrow, TILE_FIELDS), np.int32)
             inputs = StagingBuffer([*empty_rows, bounds, room_for_tiles], self.device)
-            step = _step(inputs, state, span_rows, [[MAX_PARTS, MAX_PARTS]] * len(bounds), attention_top)
+            step = _step(inputs, state, span_rows, [[narrow, wide]] * len(bounds), attention_top)
             return inputs, self.capture(lambda: forward(step))
 
         def run(rows: Rows) -> Hidden:
@@ -252,6 +254,13 @@ def _span_rows(size: int, last_position: int, attention_top: int) -> int:
     while size > 1 and size * parts > MAX_PARTS:
         size = -(-size // 2)
     return size
+
+
+def _max_tiles(rows: int, state: DeviceState) -> tuple[int, int]:
+    """Bounds on all the tiles of a span, and on its wide ones. They spare a small batch thousands of idle programs."""
+    parts = min(rows * triton.cdiv(len(state.cos), CHUNK), MAX_PARTS)
+    narrow_rows = NARROW // state.group
+    return parts, parts // (narrow_rows + 1) if rows > narrow_rows else 0
 
 
 def _step(

@@ -1,6 +1,7 @@
 """What depends on the CUDA device itself: how cuBLAS is kept to one order of summation, and graph capture."""
 
 import contextlib
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -63,7 +64,10 @@ class GraphPool:
             compute()
         graph = torch.cuda.CUDAGraph()
         self._graphs.append(graph)
-        with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
+        with (
+            _without_collection(),
+            torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"),
+        ):
             out = compute()
 
         def replay() -> T:
@@ -71,3 +75,13 @@ class GraphPool:
             return out
 
         return replay
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The garbage collector might free an earlier engine's graphs, and doing that in a capture makes it fail."""
+    with contextlib.ExitStack() as restore:
+        if gc.isenabled():
+            restore.callback(gc.enable)
+            gc.disable()
+        yield
