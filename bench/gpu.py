@@ -1,4 +1,4 @@
-"""The GPU benchmark: `python -m bench.gpu SECTION MODEL` prints its figures as JSON. It needs no weights.
+"""The GPU benchmark: `python -m bench.gpu SECTION[,SECTION] MODEL` prints figures as JSON. It needs no weights.
 
 Kernels are timed as graph replays with the L2 cache flushed before each, on shuffled pages with a τ for each trace
 and head. The peers get contiguous keys and one scale. Every figure is a median.
@@ -34,6 +34,8 @@ Figures = dict[str, float | str]
 
 @dataclass
 class Bench:
+    """Each public method that returns figures is a section."""
+
     model: str
     traces: int = TAUS * SAMPLES
     keys: int = 8192
@@ -69,13 +71,16 @@ class Bench:
         for name, took in times.items():
             figures |= {f"{name} µs": took, f"{name} GB/s": round((k.nbytes + v.nbytes) / took / 1e3)}
         shared, apart = self._paged(self.keys, 64), self._paged(0, self.keys + 64)
+        if "k" in config.biases:
+            figures["with large key biases µs"] = self._paged(0, self.keys, biased=True)
         return figures | {
+            "with attention entropy µs": self._paged(0, self.keys, attention_top=32),
             "shared prompt µs": shared,
             "nothing shared µs": apart,
             "gain from sharing": round(apart / shared, 1),
         }
 
-    def _paged(self, shared: int, own: int) -> float:
+    def _paged(self, shared: int, own: int, attention_top: int = 0, biased: bool = False) -> float:
         config, ops, size = self.config, self.backend, self.backend.page_size
         pages = np.random.default_rng(0).permutation((shared + self.traces * own) // size).astype(np.int32)
         common, rest = pages[: shared // size], pages[shared // size :].reshape(self.traces, -1)
@@ -89,11 +94,33 @@ class Bench:
             return step.gains + 1, None
 
         # The step is padded and laid out just as in the engine's graphs.
-        ops.compile(keep, state)(Rows(each, each * 0 + shared + own - 1, each, np.ones(self.traces, np.float32)))
-        step = min((step for step in steps if len(step.tokens) >= self.traces), key=lambda step: len(step.tokens))
+        rows = Rows(each, each * 0 + shared + own - 1, each, np.ones(self.traces, np.float32), attention_top)
+        state.update(rows)
+        ops.compile(keep, state)(rows)
+        # Only the step that was given these rows has any that are not padding.
+        step = next(step for step in steps if step.positions[0] >= 0)
         cache = ops.new_cache(1, len(pages), config.kv_heads, config.head_dim)[0].normal_()
-        q = cache.new_empty(len(step.tokens), config.heads, config.head_dim).normal_()
-        return self.microseconds(lambda: ops.attend(q, state.taus[0], step, cache))
+        q = torch.randn(len(step.tokens), config.heads, config.head_dim, device=self.device)
+        entropy = q.new_empty(q.shape[:2]) if attention_top else None
+        q, bias = (q, q.new_ones(config.kv_heads, config.head_dim)) if biased else (q.to(cache.dtype), None)
+        return self.microseconds(lambda: ops.attend(q, state.taus[0], step, cache, entropy, bias))
+
+    def matmuls(self) -> Figures:
+        """Each matrix of a layer: the padding that was chosen for it on this device, and its time."""
+        config, ops, figures = self.config, self.backend, Figures()
+        width = config.heads * config.head_dim
+        for name, (outputs, inputs) in {
+            "qkv": (width + 2 * config.kv_heads * config.head_dim, config.hidden),
+            "output": (config.hidden, width),
+            "gate and up": (2 * config.mlp, config.hidden),
+            "down": (config.hidden, config.mlp),
+        }.items():
+            matrix = ops.pack((torch.randn(outputs, inputs, dtype=self.dtype, device=self.device), None))
+            figures[f"{name}: padded to rows"] = ops.min_rows(matrix)
+            for rows in (1, self.traces):
+                x = torch.randn(rows, inputs, dtype=self.dtype, device=self.device)
+                figures[f"{name}: µs for {rows}"] = self.microseconds(partial(ops.linear, x, matrix))
+        return figures
 
     def sampling(self) -> Figures:
         """With the upload of its draws, which a graph cannot hold."""
@@ -119,12 +146,13 @@ class Bench:
             peer = transformers.AutoModelForCausalLM.from_config(settings, dtype=self.dtype).eval()
         maps = np.random.default_rng(0).uniform(0.9, 1.1, (TAUS, self.config.layers, self.config.heads))
         with Engine(self.model, random_weights=True, kv_cache="8GiB") as engine:
+            ours = partial(run_engine, engine, speculate="off")  # Drafts would say nothing on a random prompt.
             runs: dict[str, Run] = {
-                "11 τ": partial(run_engine, engine),
-                "11 per-head maps": partial(run_engine, engine, tau=maps),
-                "τ = 1": partial(run_engine, engine, tau=[1] * TAUS),
+                "11 τ": ours,
+                "11 per-head maps": partial(ours, tau=maps),
+                "τ = 1": partial(ours, tau=[1] * TAUS),
                 "transformers": partial(run_transformers, peer),
-                "one trace": partial(run_engine, engine, tau=1, n=1),
+                "one trace": partial(ours, tau=1, n=1),
             }
             _warm_up, *rounds = [
                 {name: self._speed(run) for name, run in runs.items()} for _ in range(1 + self.repeats)
@@ -141,5 +169,6 @@ class Bench:
 
 
 if __name__ == "__main__":
-    section, model = sys.argv[1:]
-    print(json.dumps(getattr(Bench(model), section)(), indent=2, ensure_ascii=False))
+    sections, model = sys.argv[1:]
+    for section in sections.split(","):
+        print(json.dumps(getattr(Bench(model), section)(), indent=2, ensure_ascii=False))

@@ -27,9 +27,9 @@ PARTS = [
     *(
         (f"{section.capitalize()} on {model}", ["bench.gpu", section, model], seconds)
         for model in ("qwen3-1.7b", "r1-1.5b")
-        for section, seconds in (("attention", 20), ("engine", 65))
+        for section, seconds in (("attention", 22), ("engine", 65))
     ),
-    ("Sampling", ["bench.gpu", "sampling", "qwen3-1.7b"], 20),
+    ("Sampling and matmuls", ["bench.gpu", "sampling,matmuls", "qwen3-1.7b"], 20),
     ("The bench command", ["thermo_engine", "bench", "-m", "qwen3-1.7b", "--random-weights", "--max-tokens=128"], 40),
 ]
 
