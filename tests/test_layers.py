@@ -1,6 +1,7 @@
 """Imports point one way."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import thermo_engine
@@ -11,7 +12,8 @@ LAYERS = [
     {"errors", "models", "thinking"},
     {"limited_process", "outputs"},
     {"answers", "checkpoint"},
-    {"kernels", "readers", "voting"},
+    {"kernels", "voting"},
+    {"readers"},
     {"engine"},
     {"api"},
     {"benchmark", "workers"},
@@ -39,6 +41,30 @@ def test_each_part_imports_only_from_those_below_it():
         for name in imports(file):
             package, part, *_ = [*name.split("."), "__init__"]
             assert package != "thermo_engine" or part == own or LEVEL[part] < LEVEL[own], f"{file} imports {name}"
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    files = {".".join(file.relative_to(ROOT.parent).with_suffix("").parts): file for file in ROOT.rglob("*.py")}
+    files = {name.removesuffix(".__init__"): file for name, file in files.items()}
+
+    def modules_used(file):
+        """Imports inside functions and for type checking count too. `from package import module` uses the module."""
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                    yield name if name in files else node.module
+
+    graph = {name: set(modules_used(file)) & files.keys() - {name} for name, file in files.items()}
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # A CycleError names the modules of a cycle.
+    assert order.index("thermo_engine.errors") < order.index("thermo_engine.api.engine")
+
+
+def test_every_class_has_a_docstring():
+    classes = [(file, node) for file in ROOT.rglob("*.py") for node in ast.walk(ast.parse(file.read_bytes()))]
+    bare = [(file, node) for file, node in classes if isinstance(node, ast.ClassDef) and not ast.get_docstring(node)]
+    assert not [f"{file.relative_to(ROOT)}: {node.name}" for file, node in bare]
 
 
 def test_the_scheduler_and_the_votes_hold_no_tensors():

@@ -1,11 +1,67 @@
-"""The errors and warnings meant for users. Each message is one line: the cause, then the way out."""
+"""The errors and warnings meant for users. Each message is one line: the cause, then the way out.
+
+One option is a keyword in Python, a flag on the command line and a field in a request. So a message names it through
+`option`, which leaves the spelling open, and each shell fills in its own with `Message.spelled`.
+"""
 
 import contextlib
+import json
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+# Unicode sets these two code points aside for a program's internal use, so ordinary text does not hold them.
+_OPTION = re.compile('\ufdd0([a-z_]+)=(null|true|false|"(?:[ !#-[\\]-~]|\\\\.)*")\ufdd1')
+
+OptionValue = str | bool | None
+Spelling = Callable[[str, OptionValue], str]
 
 
-class ThermoError(Exception):
+def option(keyword: str, value: object = None) -> str:
+    """Stands for an option inside a message. With a value, it stands for that setting, such as `--vote none`."""
+    return f"\ufdd0{keyword}={json.dumps(value if isinstance(value, bool | None) else str(value))}\ufdd1"
+
+
+def as_keyword(keyword: str, value: OptionValue) -> str:
+    """Python's spelling: `top_p`, `vote="none"`, `think=False`, `thinking_budget=0`."""
+    if value is None:
+        return keyword
+    return f"{keyword}={value}" if isinstance(value, bool) or value.isdecimal() else f'{keyword}="{value}"'
+
+
+def as_flag(keyword: str, value: OptionValue) -> str:
+    """The command line's spelling: `--top-p`, `--vote none`, `--no-think`, `-n`."""
+    name = ("no-" if value is False else "") + keyword.replace("_", "-")
+    flag = f"-{name}" if len(name) == 1 else f"--{name}"
+    return f"{flag} {value}" if isinstance(value, str) else flag
+
+
+def spell(template: str, spelling: Spelling) -> str:
+    return _OPTION.sub(lambda found: spelling(found[1], json.loads(found[2])), template)
+
+
+class Message(Exception):
+    """An error or a warning that may name options. As a string, it has Python's spelling."""
+
+    def __init__(self, template: Any = "", *details: object) -> None:
+        self.template = str(template)
+        super().__init__(spell(self.template, as_keyword), *details)
+
+    @property
+    def options(self) -> list[str]:
+        """The keywords that the message names. The first is the one at fault."""
+        return [found[1] for found in _OPTION.finditer(self.template)]
+
+    def spelled(self, spelling: Spelling) -> str:
+        return spell(self.template, spelling)
+
+    def at(self, place: str) -> Self:
+        """The same message, after the file, row or option where the fault lies."""
+        return type(self)(f"{place}: {self.template}")
+
+
+class ThermoError(Message):
     """Something went wrong that the user can act on. The command line exits with status 1."""
 
 
@@ -21,9 +77,12 @@ class SlowReader(ThermoError):
     """A caller fell too far behind the tokens that were made for it."""
 
 
+class InputWarning(Message, UserWarning):
+    """Input has one reading, which may not be the one meant. The command line prints it as one line."""
+
+
 def warn(message: str) -> None:
-    """For input that has one reading, which may not be the one meant. The command line prints it as one line."""
-    warnings.warn(message, stacklevel=2)
+    warnings.warn(InputWarning(message), stacklevel=2)
 
 
 @contextlib.contextmanager

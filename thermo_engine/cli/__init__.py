@@ -15,7 +15,7 @@ from typer.core import TyperGroup
 
 from thermo_engine.cli import analyze, bench, check, eval, generate, grade, report, serve, vote
 from thermo_engine.cli.terminal import NoteHandler, discard, print_warning, safe, stderr
-from thermo_engine.errors import InputError, ThermoError
+from thermo_engine.errors import InputError, Message, ThermoError, as_flag
 
 
 class _Commands(TyperGroup):
@@ -83,7 +83,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    warnings.showwarning = lambda message, *_, **__: print_warning(str(message))
+    warnings.showwarning = lambda message, *_, **__: print_warning(_with_flags(message))
     log = logging.getLogger("thermo_engine")
     log.handlers, log.propagate = [NoteHandler()], False
     log.setLevel(logging.INFO)
@@ -93,7 +93,7 @@ def main() -> None:
         finally:
             sys.stdout.flush()  # here, where a closed pipe can still be handled
     except ThermoError as error:
-        _fail(str(error), 2 if isinstance(error, InputError) else 1)
+        _fail(_with_flags(error), 2 if isinstance(error, InputError) else 1)
     except MemoryError:
         _fail("there is not enough memory; ask for less at once, or lower --kv-cache", 1)
     except KeyboardInterrupt:
@@ -102,6 +102,10 @@ def main() -> None:
         # Python flushes once more as it exits, and would complain.
         discard(sys.stdout)
         sys.exit(1) if isinstance(error, BrokenPipeError) else _fail(str(error), 1)
+
+
+def _with_flags(message: object) -> str:
+    return message.spelled(as_flag) if isinstance(message, Message) else str(message)
 
 
 def _fail(message: str, status: int) -> None:
