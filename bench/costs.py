@@ -20,10 +20,10 @@ from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.engine import EngineClient
 from thermo_engine.api.job import make_jobs
 from thermo_engine.api.options import Options
-from thermo_engine.benchmark.timed_run import time_run
 from thermo_engine.engine.batch import ScheduledStep
 from thermo_engine.kernels.machine import cpu_name
 from thermo_engine.kernels.step import Floats
+from thermo_engine.profiling import time_run
 
 _draw = random.Random(0)
 

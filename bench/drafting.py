@@ -52,12 +52,12 @@ def within_rows(problems: Problems, max_rows: float) -> tuple[float, Yield]:
     if (loose := replay_drafter(problems, 0)).rows_per_step <= max_rows:
         return 0, loose
     low, high, tight = 0.0, 1.001, Yield(1, 1)
-    for _ in range(12):
+    for attempt in range(16):
         if tight.rows_per_step >= 0.99 * max_rows:
             break
-        # The reciprocal of the rows is close to linear in the floor.
+        # On real text the reciprocal of the rows is close to linear in the floor. Where it is not, halving takes over.
         left, goal, right = 1 / loose.rows_per_step, 1 / (0.995 * max_rows), 1 / tight.rows_per_step
-        floor = low + (high - low) * (goal - left) / (right - left)
+        floor = low + (high - low) * ((goal - left) / (right - left) if attempt < 5 else 0.5)
         if (found := replay_drafter(problems, floor)).rows_per_step <= max_rows:
             high, tight = floor, found
         else:

@@ -24,10 +24,10 @@ from bench.sweep import SAMPLES, TAUS, Run, run_engine, run_transformers
 from thermo_engine import Engine
 from thermo_engine.checkpoint import open_checkpoint
 from thermo_engine.checkpoint.families import find_known
-from thermo_engine.kernels.choice import choose_backend
 from thermo_engine.kernels.gpu.backend import GpuStep, TritonBackend
 from thermo_engine.kernels.interface import Hidden
-from thermo_engine.kernels.step import NOT_FORCED, Draws, Rows, SlotArrays
+from thermo_engine.kernels.selection import choose_backend
+from thermo_engine.kernels.step import NOT_FORCED, Rows, SamplingBatch, SlotArrays
 
 Figures = dict[str, float | str]
 
@@ -129,7 +129,7 @@ class Bench:
             logits = spread * torch.randn(self.traces, self.config.vocab, device=self.device)
             slots = SlotArrays(self.traces, 1, 1, 1)
             slots.integers[:, :2], slots.reals[:, :2] = [(7919 * i, top_k) for i in range(self.traces)], (0.8, 0.95)
-            draws = Draws(np.array([(i, i, i, 0, NOT_FORCED) for i in range(self.traces)], np.int32))
+            draws = SamplingBatch(np.array([(i, i, i, 0, NOT_FORCED) for i in range(self.traces)], np.int32))
             state = self.backend.new_state(slots, self.config, 1)
             sample = partial(self.backend.sample, logits, draws, state, state.sampled[: self.traces])
             figures[f"µs at a logit spread of {spread}, top-k {top_k}"] = self.microseconds(sample, graph=False)

@@ -89,9 +89,9 @@ def simulate(
 ) -> Figures:
     """Each call's problems are asked together, and the calls one after another."""
     tokens = replayed = 0
-    most = max(length for call in calls for recording in call for length, _ in recording)
+    longest = max(length for call in calls for recording in call for length, _ in recording)
     for call in calls:
-        results = engine.generate(call, prompt_tokens, tau=GRID, n=SAMPLES, max_tokens=most, early_stop=early_stop)
+        results = engine.generate(call, prompt_tokens, tau=GRID, n=SAMPLES, max_tokens=longest, early_stop=early_stop)
         for recording, result in zip(call, results, strict=True):
             tracker = VoteTracker(TAUS, [*range(SAMPLES)] * len(GRID), VoteRule(), equivalence, early_stop)
             used = tracker.replay({index: answer for index, (_, answer) in enumerate(recording)})

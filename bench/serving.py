@@ -30,6 +30,8 @@ Tokens = list[list[int]]  # For each client.
 
 @dataclass(frozen=True)
 class Client:
+    """One streamed request, and how many tokens are read before its connection is dropped."""
+
     prompt: str
     options: dict[str, Any]
     reads: int

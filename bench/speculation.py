@@ -16,7 +16,7 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download
 
-from bench.peers.workloads import SMOLLM, WORKLOADS, Workload
+from bench.peers.workloads import SMOLLM, WORKLOADS, Workload, label_of, name_of
 from bench.recorded import read_siblings
 from bench.replay import replay
 from thermo_engine import Engine, Result
@@ -114,17 +114,25 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
 def main() -> None:
     names = ["L1", "question", "no-repeats", *SHORT]
     parser = argparse.ArgumentParser("python -m bench.speculation", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
-    parser.add_argument("--traces", type=Path, help="for L1: recorded token ids, as for bench.drafting")
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        type=label_of,
+        choices=names,
+        default=names,
+        metavar="NAME",
+        help=", ".join(map(name_of, names)),
+    )
+    parser.add_argument("--traces", type=Path, help="for recorded-siblings: recorded token ids, as for bench.drafting")
     parser.add_argument("--questions", type=Path, help="for question: a file of prompts, such as GSM8K's")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     for name, flag in ("L1", "traces"), ("question", "questions"):
         if name in args.workloads and getattr(args, flag) is None:
-            parser.error(f"{name} needs --{flag}; give it, or choose other --workloads")
+            parser.error(f"{name_of(name)} needs --{flag}; give it, or choose other --workloads")
     for name in args.workloads:
-        print(json.dumps({"workload": name, "cpu": cpu_name(), **measure(name, args)}), flush=True)
+        print(json.dumps({"workload": name_of(name), "cpu": cpu_name(), **measure(name, args)}), flush=True)
 
 
 if __name__ == "__main__":

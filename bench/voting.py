@@ -23,6 +23,8 @@ CONFIDENCES = (0.7, 0.8, 0.85, 0.9, 0.95, 0.99)
 
 @dataclass
 class Agreement:
+    """How grading compares with the recorded labels."""
+
     rows: int = 0
     false_matches: int = 0
     misses: int = 0
@@ -34,6 +36,8 @@ class Agreement:
 
 @dataclass
 class Saving:
+    """What early stop saved and changed, summed over votes."""
+
     votes: int = 0
     same_answer: int = 0
     correct: int = 0

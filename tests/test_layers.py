@@ -16,7 +16,7 @@ LAYERS = [
     {"readers"},
     {"engine"},
     {"api"},
-    {"benchmark", "workers"},
+    {"profiling", "workers"},
     {"evaluation"},
     {"analysis"},
     {"__init__"},
@@ -82,7 +82,7 @@ def test_no_part_reaches_into_another_parts_private_names():
             if name.startswith("_") and isinstance(node, kinds):
                 yield name, isinstance(getattr(node, "ctx", ast.Store()), ast.Store)
 
-    for part in {"analysis", "benchmark", "cli", "evaluation", "server", "workers"}:
+    for part in {"analysis", "cli", "evaluation", "server", "workers"}:
         files = list((ROOT / part).rglob("*.py"))
         own = {name for file in files for name, defined in private(file, ast.AST) if defined} | {"_asdict", "_replace"}
         for file in files:

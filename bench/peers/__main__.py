@@ -23,7 +23,7 @@ from bench.peers.processes import PeerProcesses
 from bench.peers.results import Results
 from bench.peers.table import markdown
 from bench.peers.workers.protocol import Replies
-from bench.peers.workloads import CPU_WORKLOADS, GPU_WORKLOADS, START, WORKLOADS
+from bench.peers.workloads import CPU_WORKLOADS, GPU_WORKLOADS, START, WORKLOADS, label_of, name_of
 from bench.recorded import read_siblings
 from thermo_engine.kernels.machine import cpu_name, unusable_gpu, usable_cores
 
@@ -118,7 +118,7 @@ def _chosen_workloads(args: argparse.Namespace) -> list[str]:
     sources = [WORKLOADS[name].peers_from for name in names if name != START]
     names += [name for name in sources if name and name not in names]
     if args.command == "run" and not args.traces and (replays := _replays(names)):
-        problem = f"there are no recorded traces for {' and '.join(replays)}; give --traces FILE"
+        problem = f"there are no recorded traces for {' and '.join(map(name_of, replays))}; give --traces FILE"
         if args.workloads:
             raise SystemExit(problem)
         print(f"Some workloads are left out: {problem}", file=sys.stderr)
@@ -138,9 +138,10 @@ def _program(text: str) -> Path:
 
 def _some_of(choices: Iterable[str]) -> Callable[[str], list[str]]:
     def names(text: str) -> list[str]:
-        if unknown := set(text.split(",")) - set(choices):
-            raise argparse.ArgumentTypeError(f"{', '.join(sorted(unknown))}: choose from {', '.join(choices)}")
-        return text.split(",")
+        chosen = [label_of(each) for each in text.split(",")]
+        if unknown := sorted(set(chosen) - set(choices)):
+            raise argparse.ArgumentTypeError(f"{', '.join(unknown)}: choose from {', '.join(map(name_of, choices))}")
+        return chosen
 
     return names
 
@@ -151,7 +152,9 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m bench.peers", description=__doc__)
     parser.add_argument("command", choices=commands)
     parser.add_argument("--peers", type=_some_of(peers), help=f"{','.join(peers)} (default all; on a GPU, vllm)")
-    parser.add_argument("--workloads", type=_some_of(workloads), help=f"{','.join(workloads)} (default the device's)")
+    parser.add_argument(
+        "--workloads", type=_some_of(workloads), help=f"{', '.join(map(name_of, workloads))} (default the device's)"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
         "--limit", type=float, default=120, help="stop a peer that will need more seconds (default %(default)s)"
@@ -159,7 +162,9 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--vllm-python", type=_program, help="any Python that has vLLM")
-    parser.add_argument("--traces", type=Path, help="recorded traces for G2: JSON Lines of id and token_ids")
+    parser.add_argument(
+        "--traces", type=Path, help="recorded traces to replay on a GPU: JSON Lines of id and token_ids"
+    )
     parser.add_argument("--kv-cache-gib", type=float, help="for each engine on a GPU (default 70%% of its memory)")
     parser.add_argument(
         "--total-limit", type=float, default=GPU_SECONDS, help="seconds for a whole run on a GPU (default %(default)s)"

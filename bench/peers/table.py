@@ -7,7 +7,7 @@ from bench.peers.measuring import describe
 from bench.peers.peer import ENGINE
 from bench.peers.results import Entry, Results
 from bench.peers.workers.protocol import TOP_P_SHARE
-from bench.peers.workloads import FASTEST, START, START_TARGET
+from bench.peers.workloads import FASTEST, START, START_TARGET, name_of
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def markdown(results: Results) -> str:
                         setting = "speculate off" if workload.speculate == "off" else "defaults"
                     if share := entry.notes.get(TOP_P_SHARE):
                         setting += f"; top-p takes {share:.0%} of its time"
-                    rows.append([workload.name, name, _figure(entry, workload.tokens), setting, *load])
+                    rows.append([_titled(workload.name), name, _figure(entry, workload.tokens), setting, *load])
         header = [
             title,
             "Engine",
@@ -79,7 +79,11 @@ def markdown(results: Results) -> str:
 def _ratio_row(ratio: Ratio) -> list[str]:
     against = f"{FASTEST}, {ratio.peer}" if ratio.against == FASTEST and ratio.peer else ratio.against
     value = "none" if ratio.value is None else f"{'over ' * ratio.at_least}{ratio.value:.2f}×"
-    return [ratio.workload, against, value, f"{ratio.target:g}×", ratio.verdict]
+    return [_titled(ratio.workload), against, value, f"{ratio.target:g}×", ratio.verdict]
+
+
+def _titled(label: str) -> str:
+    return label if name_of(label) == label else f"{name_of(label)} ({label})"
 
 
 def _figure(entry: Entry, tokens: int | None) -> str:

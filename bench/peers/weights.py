@@ -8,6 +8,13 @@ from bench.peers.environments import run
 from bench.peers.workloads import SMOLLM
 
 GGUF_TYPES = ("f16", "bf16", "f32")
+_SMOLLM_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "model.safetensors",
+)
 
 
 def checkpoint(model: str, home: Path) -> Path:
@@ -31,11 +38,11 @@ def convert(folder: Path, home: Path) -> None:
 
 
 def _download(model: str, folder: Path) -> None:
-    from huggingface_hub import snapshot_download
+    """Files are asked for by name, since not every mirror of the Hub can list a repository."""
+    from huggingface_hub import hf_hub_download
 
-    snapshot = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]))
-    for file in (*snapshot.glob("*.json"), *snapshot.glob("*.safetensors")):
-        shutil.copyfile(file, folder / file.name)
+    for name in _SMOLLM_FILES:
+        shutil.copyfile(hf_hub_download(model, name), folder / name)
 
 
 def _write_random(alias: str, folder: Path) -> None:

@@ -12,6 +12,33 @@ START = "start"  # Not a Workload: the time from starting a process to its first
 START_TARGET = ("transformers", 1.0)
 _ORDINARY_TOKENS = range(100, 10_000)
 
+# Commands and reports use the names. A results file is keyed by the short labels, which the commands take as aliases.
+NAMES = {
+    "W1": "sweep",
+    "W1-job": "sweep-by-tau",
+    "W2": "large-vocabulary",
+    "W3": "long-prompt",
+    "W4": "one-trace",
+    "W5": "long-traces",
+    "L1": "recorded-siblings",
+    "L2": "long-context",
+    "G1": "gpu-sweep",
+    "G1-1100": "gpu-sweep-1100",
+    "G2": "gpu-long-traces",
+    "G2-auto": "gpu-long-traces-drafted",
+    "G3": "gpu-one-trace",
+    "G4": "gpu-sweep-by-tau",
+}
+
+
+def name_of(label: str) -> str:
+    return NAMES.get(label, label)
+
+
+def label_of(name_or_label: str) -> str:
+    return next((label for label, name in NAMES.items() if name == name_or_label), name_or_label)
+
+
 # A sweep samples one prompt many times. Decode gives each trace its own prompt, and leaves the prefill off the clock.
 # A replay makes traces as long as recorded ones.
 Kind = Literal["sweep", "decode", "replay"]
@@ -21,7 +48,7 @@ Kind = Literal["sweep", "decode", "replay"]
 class Workload:
     """One job that every engine is timed on. The results file stores these fields."""
 
-    name: str
+    name: str  # Its short label.
     title: str
     model: str
     prompt_tokens: int

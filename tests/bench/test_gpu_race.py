@@ -98,7 +98,7 @@ def test_an_engine_that_hangs_leaves_the_other_its_time_and_the_next_run_goes_on
         assert len(entries["vllm"].seconds) == 3
 
     monkeypatch.delenv("STAND_IN_DTYPE")
-    status, later = race("--workloads", "G1,G3")
+    status, later = race("--workloads", "gpu-sweep,gpu-one-trace")  # The same two, by name.
     assert (status, later.entries["G1"]["vllm"]) == (0, results.entries["G1"]["vllm"])
 
 
@@ -107,7 +107,10 @@ def test_a_load_that_fails_is_tried_once(race, tmp_path, monkeypatch, capsys):
     status, results = race()
     assert (status, list(results.entries)) == (1, ["G1", "G1-1100", "G3", "G4"])
     assert len(gpu_takers(tmp_path)) == 3
-    assert "left out: there are no recorded traces for G2 and G2-auto" in capsys.readouterr().err
+    assert (
+        "left out: there are no recorded traces for gpu-long-traces and gpu-long-traces-drafted"
+        in capsys.readouterr().err
+    )
 
 
 @pytest.mark.parametrize(

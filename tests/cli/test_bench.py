@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -12,17 +13,16 @@ from tests.tiny import load_reference
 from thermo_engine import InputError
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.engine import EngineClient
-from thermo_engine.benchmark.operations import by_kind
-from thermo_engine.benchmark.timed_run import time_run
 from thermo_engine.cli import app
+from thermo_engine.profiling import TimedRun, by_kind, time_run
 
 SMALL = ["--prompt-tokens=20", "--max-tokens=4", "--tau=0.9,1.1", "-n2", "--repeats=2", "--kv-cache=8MiB"]
 
 
 @pytest.fixture(autouse=True)
 def short_ceilings(monkeypatch):
-    monkeypatch.setattr("thermo_engine.benchmark.ceilings._BURSTS", 1)
-    monkeypatch.setattr("thermo_engine.benchmark.ceilings._MAX_BYTES", 1 << 20)
+    monkeypatch.setattr("thermo_engine.profiling._BURSTS", 1)
+    monkeypatch.setattr("thermo_engine.profiling._MAX_BYTES", 1 << 20)
 
 
 def bench(tiny, *flags):
@@ -47,10 +47,29 @@ def test_the_work_counted_is_what_torch_counts_for_transformers(tiny):
     assert 0 < sum(run.kernel_seconds.values()) < run.decode_seconds < run.seconds
 
 
-def test_the_operations_add_up_to_the_step(tiny):
+def test_the_figures_follow_from_the_runs(tiny, monkeypatch):
+    """Worked by hand. The warm-up is left out, and the breakdown is of the run with the median decode time."""
+
+    def run(seconds):
+        kernels = Counter(linear=0.6, swiglu=0.4, attend=0.5, sample=0.1)
+        work = {"matmul_flops": 30, "attention_flops": 10, "bytes_read": 16, "kernel_seconds": kernels}
+        return TimedRun(seconds, first_token_seconds=0.5, generated_tokens=20, steps=4, tokens=16, **work)
+
+    runs = iter(map(run, [100, 10, 2.5, 2]))
+    monkeypatch.setattr("thermo_engine.profiling.time_run", lambda *_, **__: next(runs))
+    monkeypatch.setattr("thermo_engine.profiling.flops_per_second", lambda _: 100)
+    monkeypatch.setattr("thermo_engine.profiling.bytes_per_second", lambda _: 10)
+    report = json.loads(bench(tiny, "--device=cpu", "--json", "--repeats=3").stdout)
+    assert report["tokens_per_second"] == {"median": 8, "least": 2, "most": 10}
+    assert (report["step_seconds"], report["decode_tokens_per_second"]["median"]) == (0.5, 8)
+    parts = {"matmul": 0.25, "attention": 0.125, "sampling": 0.025, "norms and RoPE": 0, "other kernels": 0}
+    assert report["step_seconds_by_operation"] == pytest.approx(parts | {"Python": 0.1})
+    assert report["share_of_ceiling"] == pytest.approx({"arithmetic": 0.2, "memory": 0.8, "matmul_alone": 0.3})
+
+
+def test_each_kind_of_kernel_is_timed(tiny):
     report = json.loads(bench(tiny, "--device=cpu", "--json").stdout)
     parts = report["step_seconds_by_operation"]
-    assert sum(parts.values()) == pytest.approx(report["step_seconds"])
     assert all(parts[kind] > 0 for kind in ("matmul", "attention", "sampling", "norms and RoPE", "Python"))
     assert report["peak_bytes"]["process"] > report["peak_bytes"]["kv_in_use"] > 0
 

@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 from thermo_engine import ThermoError
 from thermo_engine.cli import app
-from thermo_engine.kernels.choice import cpu_backends
 from thermo_engine.kernels.cpu import CpuBackend
+from thermo_engine.kernels.selection import cpu_backends
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="tells of a machine with no GPU")

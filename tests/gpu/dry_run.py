@@ -17,7 +17,6 @@ from thermo_engine.engine.decoder import Decoder
 from thermo_engine.engine.runner import Runner
 from thermo_engine.engine.scheduler import Scheduler
 from thermo_engine.engine.sequence import Request, SamplingParams, Sequence, TauMap, TauSchedule
-from thermo_engine.kernels import transfer
 from thermo_engine.kernels.gpu.backend import GRAPH_SIZES, TritonBackend
 
 META = torch.device("meta")
@@ -48,7 +47,7 @@ def dry_sweeps(runner, sweeps=SWEEPS):
     config, steps, inbox = runner.decoder.config, [], Inbox()
 
     def launch(step):
-        with mock.patch.object(transfer, "download") as download:
+        with mock.patch("thermo_engine.engine.runner.download") as download:
             runner.launch(step)
         assert download.call_count == bool(len(step.slots))
         steps.extend([step] * download.call_count)

@@ -13,10 +13,10 @@ from tests.tiny import FAMILIES, load_reference, make_checkpoint
 from thermo_engine import Engine, InputError, ThermoError
 from thermo_engine.checkpoint import open_checkpoint
 from thermo_engine.engine.selfcheck import require_sound_kernels
-from thermo_engine.kernels.choice import choose_backend
 from thermo_engine.kernels.gpu import cuda
 from thermo_engine.kernels.gpu.backend import TritonBackend
 from thermo_engine.kernels.reference import ReferenceBackend
+from thermo_engine.kernels.selection import choose_backend
 
 GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a CUDA device")

@@ -23,9 +23,8 @@ from thermo_engine.engine.sequence import SamplingParams
 from thermo_engine.kernels.gpu import backend as gpu
 from thermo_engine.kernels.gpu.backend import TritonBackend
 from thermo_engine.kernels.gpu.worklist import list_tiles
-from thermo_engine.kernels.state import DeviceState
+from thermo_engine.kernels.state import DeviceState, StagingBuffer
 from thermo_engine.kernels.step import SlotArrays
-from thermo_engine.kernels.transfer import StagingBuffer
 
 GPU = torch.cuda.is_available()
 REAL_CAPTURE = TritonBackend.capture

@@ -9,7 +9,7 @@ import torch
 
 from thermo_engine.checkpoint import Rope
 from thermo_engine.kernels.reference import ReferenceBackend
-from thermo_engine.kernels.step import Draws, Rows, SlotArrays
+from thermo_engine.kernels.step import Rows, SamplingBatch, SlotArrays
 
 
 def make_draws(
@@ -40,7 +40,7 @@ def make_draws(
     slots.biases[:, : len(biases)] = np.reshape(biases, (-1, 3))
     slots.tables[0] = np.arange(slots.tables.shape[1])[::-1]
     columns = np.broadcast_arrays(rows, np.arange(len(streams)), 0, len(seen) or position, forced)
-    return Draws(np.stack(columns, 1).astype(np.int32), measure, bool(len(seen) or biases)), slots, seen
+    return SamplingBatch(np.stack(columns, 1).astype(np.int32), measure, bool(len(seen) or biases)), slots, seen
 
 
 def sample(backend, logits, case):

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from thermo_engine.kernels.choice import choose_backend, cpu_backends
+from thermo_engine.kernels.selection import choose_backend, cpu_backends
 
 GPU = torch.cuda.is_available()
 BACKENDS = [(name, dtype) for name in ("reference", *cpu_backends()) for dtype in ("float32", "bfloat16")]

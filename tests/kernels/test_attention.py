@@ -3,7 +3,7 @@ import torch
 
 from tests.kernels.cases import Paged, assert_accurate
 from thermo_engine.checkpoint import Rope
-from thermo_engine.kernels.interface import QKNorm
+from thermo_engine.kernels.interface import QKNormWeights
 
 # heads, KV heads, head size
 SHAPES = [(9, 3, 64), (4, 2, 128), (12, 2, 128), (8, 1, 64), (3, 3, 2), (7, 1, 24), (10, 2, 80)]
@@ -70,7 +70,9 @@ def test_rope_and_qk_norm(backend, shape, order):
     case, (_, kv_heads, size) = Paged(backend, shape, [40]), shape
     frequencies = 100.0 ** -torch.linspace(0, 1, size // 2)
     weights = 1 + 0.3 * torch.randn(2, size)
-    norm = None if order == "none" else QKNorm(*map(backend.vector, weights), 1e-6, before_rope=order == "before")
+    norm = (
+        None if order == "none" else QKNormWeights(*map(backend.vector, weights), 1e-6, before_rope=order == "before")
+    )
 
     def expected(x, weight):
         def normed(y):

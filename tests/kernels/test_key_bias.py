@@ -13,7 +13,7 @@ from tests.tiny import VOCAB, load_reference, make_checkpoint
 from thermo_engine import Engine
 from thermo_engine.engine import decoder
 from thermo_engine.engine.decoder import large_key_bias
-from thermo_engine.kernels.choice import cpu_backends
+from thermo_engine.kernels.selection import cpu_backends
 
 TOKENS = [7 * i % 300 + 5 for i in range(90)]
 

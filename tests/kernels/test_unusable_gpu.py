@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from thermo_engine.errors import InputError
-from thermo_engine.kernels.choice import choose_backend
 from thermo_engine.kernels.machine import describe_machine, unusable_gpu
+from thermo_engine.kernels.selection import choose_backend
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the GPU path needs Linux")
 
@@ -67,7 +67,7 @@ def test_auto_warns_cuda_is_refused_and_cpu_is_left_in_peace(machine, monkeypatc
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     with pytest.warns(UserWarning, match="running on the CPU: .*needs 580"):
         assert choose_backend("reference", "auto").device.type == "cpu"
-    with pytest.raises(InputError, match=r"--device cuda: .*needs 580"):
+    with pytest.raises(InputError, match=r'device="cuda": .*needs 580'):
         choose_backend("auto", "cuda")
     with warnings.catch_warnings(action="error"):
         assert choose_backend("reference", "cpu").device.type == "cpu"

@@ -29,7 +29,7 @@ from thermo_engine.engine.scheduler import Scheduler
 from thermo_engine.engine.selfcheck import require_sound_kernels
 from thermo_engine.engine.sequence import digest
 from thermo_engine.errors import InputError
-from thermo_engine.kernels.choice import choose_backend, describe_gpu
+from thermo_engine.kernels.selection import choose_backend, describe_gpu
 
 MAX_PROMPTS = 1_000_000  # Of one call, so that an endless iterator is refused.
 

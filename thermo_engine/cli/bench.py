@@ -44,8 +44,8 @@ def bench(
             f"{checkpoint.config.max_positions:,} tokens"
         )
     from thermo_engine.api.engine import EngineClient
-    from thermo_engine.benchmark.measure import measure
     from thermo_engine.kernels.machine import describe_machine
+    from thermo_engine.profiling import measure
 
     with EngineClient(checkpoint, setup) as engine:
         if length > engine.capacity.tokens:

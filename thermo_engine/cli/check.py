@@ -25,8 +25,8 @@ def check(
 ) -> None:
     """Show the hardware, and test every kernel of every back end that runs on it against the reference."""
     from thermo_engine.checkpoint import open_checkpoint
-    from thermo_engine.kernels.choice import choose_backend
     from thermo_engine.kernels.machine import describe_machine
+    from thermo_engine.kernels.selection import choose_backend
 
     config = open_checkpoint(model, random_weights=True).config
     choose_backend(backend or "reference", device)  # What was asked for by name must be there.
@@ -48,7 +48,7 @@ def check(
 
 
 def _backends() -> list[str]:
-    from thermo_engine.kernels.choice import cpu_backends
+    from thermo_engine.kernels.selection import cpu_backends
 
     try:
         return [*cpu_backends(), "triton", "flash"]
@@ -60,7 +60,7 @@ def _check(name: str, device: str, dtype: str, config: "ModelConfig") -> Iterato
     import torch
 
     from thermo_engine.engine.selfcheck import check_invariance, check_kernels
-    from thermo_engine.kernels.choice import choose_backend
+    from thermo_engine.kernels.selection import choose_backend
 
     for each in ("bfloat16", "float32") if dtype == "auto" else (dtype,):
         try:

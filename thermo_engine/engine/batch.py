@@ -27,7 +27,17 @@ from numpy.typing import NDArray
 
 from thermo_engine.engine.pages import PagePool, PageTables
 from thermo_engine.engine.sequence import Sequence
-from thermo_engine.kernels.step import FAILED, NO_GATE, NOT_FORCED, Draws, Floats, Indices, Rows, SlotArrays, ranges
+from thermo_engine.kernels.step import (
+    FAILED,
+    NO_GATE,
+    NOT_FORCED,
+    Floats,
+    Indices,
+    Rows,
+    SamplingBatch,
+    SlotArrays,
+    ranges,
+)
 
 Mask = NDArray[np.bool_]
 
@@ -50,7 +60,7 @@ class ScheduledStep:
     copies: list[tuple[int, int]]  # Pages to copy (from, to) before anything is written.
     rows: Rows
     outputs: Indices  # The rows whose logits are wanted.
-    draws: Draws
+    draws: SamplingBatch
     top_logprobs: int
     readings: list[Reading]
     slots: Indices  # [draws]
@@ -136,7 +146,7 @@ class Batch:
             copies=copies,
             rows=Rows(tokens, row_positions, row_slots, gains, attention_top),
             outputs=outputs,
-            draws=Draws(table, layout.measure, layout.penalised),
+            draws=SamplingBatch(table, layout.measure, layout.penalised),
             top_logprobs=layout.top_logprobs,
             readings=readings,
             slots=slots,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from thermo_engine.checkpoint import LayerWeights, ModelConfig, Weights
 from thermo_engine.errors import ThermoError
-from thermo_engine.kernels.interface import Backend, Hidden, MatrixT, QKNorm, StepT
+from thermo_engine.kernels.interface import Backend, Hidden, MatrixT, QKNormWeights, StepT
 from thermo_engine.kernels.machine import can_hold, usable_memory
 
 _ORDINARY_CHANNEL = 4.0  # The size of a channel of a key or query. A smaller bias hardly makes its rounding worse.
@@ -24,7 +24,7 @@ class Layer(Generic[MatrixT]):
 
     attention_norm: Tensor
     qkv: MatrixT
-    qk_norm: QKNorm | None
+    qk_norm: QKNormWeights | None
     key_bias: Tensor | None  # The part that is too large for the cache, and is left out of `qkv`.
     output: MatrixT
     mlp_norm: Tensor
@@ -62,7 +62,7 @@ class Decoder(Generic[MatrixT, StepT]):
         backend, config, qk_norm = self.backend, self.config, None
         if stored.q_norm is not None and stored.k_norm is not None:
             q, k = backend.vector(stored.q_norm), backend.vector(stored.k_norm)
-            qk_norm = QKNorm(q, k, config.norm_eps, before_rope=config.qk_norm == "before_rope")
+            qk_norm = QKNormWeights(q, k, config.norm_eps, before_rope=config.qk_norm == "before_rope")
         (k_weight, k_bias), key_bias = stored.k, None
         # A norm after the bias would keep the keys small, and the bias could not be taken out through it.
         if k_bias is not None and qk_norm is None and backend.cache_dtype != torch.float32:

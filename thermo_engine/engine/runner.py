@@ -15,9 +15,9 @@ from thermo_engine.engine.batch import ScheduledStep
 from thermo_engine.engine.costs import CostModel
 from thermo_engine.engine.decoder import Decoder
 from thermo_engine.engine.pages import PagePool
-from thermo_engine.errors import InputError, ThermoError
-from thermo_engine.kernels import transfer
+from thermo_engine.errors import InputError, ThermoError, option
 from thermo_engine.kernels.machine import usable_memory
+from thermo_engine.kernels.state import download, upload
 from thermo_engine.kernels.step import Floats, SlotArrays
 
 IDLE_BYTES = 128 << 20  # How far the prefix cache alone may grow the host's memory.
@@ -51,11 +51,13 @@ class Runner:
         if pages <= 0 and cache_bytes is None:
             raise ThermoError(f"the weights leave no room for a KV cache on {backend.device}; {_MEMORY_ADVICE}")
         if pages <= 0:
-            raise InputError(f"--kv-cache of {size:,} bytes is less than one page, {self.page_bytes:,} bytes")
+            raise InputError(f"{option('kv_cache')} of {size:,} bytes is less than one page, {self.page_bytes:,} bytes")
         try:
             self._cache = backend.new_cache(config.layers, pages, config.kv_heads, config.head_dim)
         except (OSError, OverflowError, RuntimeError) as error:
-            raise InputError(f"--kv-cache of {size:,} bytes does not fit on {backend.device}; lower it") from error
+            raise InputError(
+                f"{option('kv_cache')} of {size:,} bytes does not fit on {backend.device}; lower it"
+            ) from error
         on_host = backend.device.type == "cpu"
         self.pool = PagePool(pages, backend.page_size, IDLE_BYTES // self.page_bytes if on_host else None)
 
@@ -94,11 +96,11 @@ class Runner:
             if not draws:
                 return lambda: np.zeros((0, 3), np.float32)
             if len(step.outputs) < len(step.rows.tokens):
-                hidden = hidden[transfer.upload(step.outputs, backend.device)]
+                hidden = hidden[upload(step.outputs, backend.device)]
             if entropy is not None:
-                entropy = entropy.transpose(0, 1)[transfer.upload(step.outputs, backend.device)]
+                entropy = entropy.transpose(0, 1)[upload(step.outputs, backend.device)]
             results = [self._sample(step, first, hidden, entropy) for first in range(0, draws, DRAWS_AT_ONCE)]
-            return transfer.download(torch.cat(results) if len(results) > 1 else results[0])
+            return download(torch.cat(results) if len(results) > 1 else results[0])
 
     def _sample(self, step: ScheduledStep, first_draw: int, hidden: Tensor, entropy: Tensor | None) -> Tensor:
         """Some of the step's draws. `hidden` and `entropy` [outputs, layers, heads] have a row for each output."""
@@ -122,10 +124,13 @@ class Runner:
         if step.top_logprobs:
             best = logits.log_softmax(-1).topk(min(step.top_logprobs, logits.shape[1]))
             measures += [best.indices.float(), best.values]
-        return torch.cat([sampled, torch.cat(measures, 1)[transfer.upload(table[:, 0], logits.device)]], 1)
+        return torch.cat([sampled, torch.cat(measures, 1)[upload(table[:, 0], logits.device)]], 1)
 
 
-_MEMORY_ADVICE = "lower --kv-cache, use --dtype bfloat16 or a smaller model, or stop other programs on the device"
+_MEMORY_ADVICE = (
+    f"lower {option('kv_cache')}, use {option('dtype', 'bfloat16')} or a smaller model, "
+    "or stop other programs on the device"
+)
 
 
 @contextlib.contextmanager

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from thermo_engine.kernels import _cpu
-from thermo_engine.kernels.interface import Backend, Hidden, Projection, QKNorm, Step
+from thermo_engine.kernels.interface import Backend, Hidden, Projection, QKNormWeights, Step
 from thermo_engine.kernels.state import DeviceState
-from thermo_engine.kernels.step import Draws, Floats, Rows
+from thermo_engine.kernels.step import Floats, Rows, SamplingBatch
 
 SIDE = _cpu.SIDE
 _ROOM = 1 << 25  # Weights in one mapping.
@@ -187,7 +187,7 @@ class CpuBackend(Backend[Packed, Step]):
         return torch.from_numpy(y)
 
     def rotate_and_store(
-        self, qkv: Tensor, norm: QKNorm | None, step: Step, cache: Tensor, float32_q: bool = False
+        self, qkv: Tensor, norm: QKNormWeights | None, step: Step, cache: Tensor, float32_q: bool = False
     ) -> Tensor:
         cos, sin = step.state.cos.numpy(), step.state.sin.numpy()
         q = self._output("rotate", len(qkv), step.state.taus.shape[2], 2 * cos.shape[1])
@@ -214,7 +214,7 @@ class CpuBackend(Backend[Packed, Step]):
         )
         return torch.from_numpy(out.reshape(len(out), -1))
 
-    def sample(self, logits: Tensor, draws: Draws, state: DeviceState, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draws: SamplingBatch, state: DeviceState, out: Tensor) -> None:
         settings = (
             state.host.integers,
             state.host.reals,

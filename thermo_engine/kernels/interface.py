@@ -11,7 +11,7 @@ from torch import Tensor
 
 from thermo_engine.checkpoint import ModelConfig
 from thermo_engine.kernels.state import DeviceState
-from thermo_engine.kernels.step import Draws, Rows, SlotArrays
+from thermo_engine.kernels.step import Rows, SamplingBatch, SlotArrays
 
 if TYPE_CHECKING:
     from thermo_engine.kernels._cpu import Cpu
@@ -20,7 +20,9 @@ Projection = tuple[Tensor, Tensor | None]  # A weight [outputs, inputs] and its 
 
 
 @dataclass(frozen=True)
-class QKNorm:
+class QKNormWeights:
+    """The RMSNorm that some families apply to each head's query and key."""
+
     q: Tensor  # float32 [head_dim]
     k: Tensor
     eps: float
@@ -144,7 +146,7 @@ class Backend(ABC, Generic[MatrixT, StepT]):
         """The matrix's rows for these tokens: float32 [rows, hidden]."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Draws, state: DeviceState, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draws: SamplingBatch, state: DeviceState, out: Tensor) -> None:
         """Fills `out` [draws, 3] with the token, and if `draws.measure` with its log-probability and the entropy.
 
         Both are the model's own, before penalty, temperature and truncation.
@@ -175,7 +177,7 @@ class Backend(ABC, Generic[MatrixT, StepT]):
 
     @abstractmethod
     def rotate_and_store(
-        self, qkv: Tensor, norm: QKNorm | None, step: StepT, cache: Tensor, float32_q: bool = False
+        self, qkv: Tensor, norm: QKNormWeights | None, step: StepT, cache: Tensor, float32_q: bool = False
     ) -> Tensor:
         """Applies QK-norm and RoPE, writes keys and values to their pages, and returns q [rows, heads, head_dim].
 

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thermo_engine.kernels.interface import Backend, Projection, QKNorm, Step
-from thermo_engine.kernels.state import DeviceState
-from thermo_engine.kernels.step import FAILED, NOT_FORCED, Draws, Rows
-from thermo_engine.kernels.transfer import upload
+from thermo_engine.kernels.interface import Backend, Projection, QKNormWeights, Step
+from thermo_engine.kernels.state import DeviceState, upload
+from thermo_engine.kernels.step import FAILED, NOT_FORCED, Rows, SamplingBatch
 
 _QUERIES_AT_ONCE, _OUTPUTS_AT_ONCE = 32, 16384  # So that float32 scores and weights need little memory.
 
@@ -76,7 +75,7 @@ class ReferenceBackend(Backend[Projection, Step]):
         return torch.nn.functional.silu(gate) * up
 
     def rotate_and_store(
-        self, qkv: Tensor, norm: QKNorm | None, step: Step, cache: Tensor, float32_q: bool = False
+        self, qkv: Tensor, norm: QKNormWeights | None, step: Step, cache: Tensor, float32_q: bool = False
     ) -> Tensor:
         _, _, kv_heads, _, head_dim = cache.shape
         q, k, v = qkv.unflatten(1, (-1, head_dim)).tensor_split([-2 * kv_heads, -kv_heads], dim=1)
@@ -118,7 +117,7 @@ class ReferenceBackend(Backend[Projection, Step]):
                     entropy[rows] = entropy_of(scores.topk(min(step.attention_top, length)).values)
         return out.flatten(1)
 
-    def sample(self, logits: Tensor, draws: Draws, state: DeviceState, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draws: SamplingBatch, state: DeviceState, out: Tensor) -> None:
         for index, (output, slot, leader, position, token) in enumerate(draws.table.tolist()):
             rng_key, top_k, _ = state.integers[slot].tolist()
             temperature, top_p, min_p = state.reals[slot, :3].tolist()
@@ -169,7 +168,7 @@ def penalise(logits: Tensor, state: DeviceState, slot: int, leader: int, positio
 def choose(
     scores: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, rng_key: int, position: int
 ) -> int:
-    """Draws a token, and draws again among the likelier ones while it lies outside the top-p nucleus."""
+    """SamplingBatch a token, and draws again among the likelier ones while it lies outside the top-p nucleus."""
     if temperature == 0:
         return int(scores.argmax())
     weights = ((scores - scores.max()) / temperature).exp()

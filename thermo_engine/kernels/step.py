@@ -55,7 +55,7 @@ class Rows(NamedTuple):
     attention_top: int = 0  # How many of a head's largest weights its entropy is taken over, or 0 for no entropy.
 
 
-class Draws(NamedTuple):
+class SamplingBatch(NamedTuple):
     """The columns of `table`:
 
     output     the row of logits; ascending, and several draws may read one

@@ -1,4 +1,4 @@
-"""Draws the figures of a run and of its analyses from their tables, so that each can be had in any format."""
+"""SamplingBatch the figures of a run and of its analyses from their tables, so that each can be had in any format."""
 
 import io
 import warnings

@@ -12,15 +12,14 @@ import triton.testing
 from torch import Tensor
 
 from thermo_engine.checkpoint import ModelConfig
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 from thermo_engine.kernels.gpu import cuda, fused, sampling
 from thermo_engine.kernels.gpu.attention import LayerAttention, Span
 from thermo_engine.kernels.gpu.worklist import CHUNK, NARROW, TILE_FIELDS, list_tiles
-from thermo_engine.kernels.interface import Backend, Hidden, Projection, QKNorm, Step
+from thermo_engine.kernels.interface import Backend, Hidden, Projection, QKNormWeights, Step
 from thermo_engine.kernels.reference import ReferenceBackend
-from thermo_engine.kernels.state import DeviceState
-from thermo_engine.kernels.step import Draws, Rows
-from thermo_engine.kernels.transfer import StagingBuffer, upload
+from thermo_engine.kernels.state import DeviceState, StagingBuffer, upload
+from thermo_engine.kernels.step import Rows, SamplingBatch
 
 MAX_PARTS = 32768  # Partial results of attention held at once: 1,024 rows of 16,384 keys.
 _PARTS_PER_SCORES = 4  # For attention entropy, the scores of a chunk take the room of this many partial results.
@@ -53,7 +52,7 @@ class TritonBackend(Backend[Projection, GpuStep]):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         if device.type == "cpu" and dtype == torch.bfloat16:
-            raise InputError("Triton's interpreter has no bfloat16 arithmetic; use --dtype float32")
+            raise InputError(f"Triton's interpreter has no bfloat16 arithmetic; use {option('dtype', 'float32')}")
         if device.type == "cuda":
             self.graph_sizes = GRAPH_SIZES
         self._q_dtype = self.cache_dtype
@@ -67,8 +66,9 @@ class TritonBackend(Backend[Projection, GpuStep]):
         group = config.heads // config.kv_heads
         if config.head_dim > MAX_HEAD_DIM or group > NARROW:
             raise InputError(
-                f"--backend {self.name} takes heads of size up to {MAX_HEAD_DIM}, up to {NARROW} for each KV head, "
-                f"and this model has {config.head_dim} and {group}; use --backend reference or --device cpu"
+                f"{option('backend', self.name)} takes heads of size up to {MAX_HEAD_DIM}, "
+                f"up to {NARROW} for each KV head, and this model has {config.head_dim} and {group}; "
+                f"use {option('backend', 'reference')} or {option('device', 'cpu')}"
             )
 
     def pack(self, *parts: Projection) -> Projection:
@@ -210,7 +210,7 @@ class TritonBackend(Backend[Projection, GpuStep]):
         return out
 
     def rotate_and_store(
-        self, qkv: Tensor, norm: QKNorm | None, step: GpuStep, cache: Tensor, float32_q: bool = False
+        self, qkv: Tensor, norm: QKNormWeights | None, step: GpuStep, cache: Tensor, float32_q: bool = False
     ) -> Tensor:
         dtype = torch.float32 if float32_q else self._q_dtype
         q = qkv.new_empty(len(qkv), step.state.taus.shape[2], cache.shape[-1], dtype=dtype)
@@ -244,7 +244,7 @@ class TritonBackend(Backend[Projection, GpuStep]):
             self._scratch[floats] = torch.empty(floats, dtype=torch.float32, device=self.device)
         return self._scratch[floats]
 
-    def sample(self, logits: Tensor, draws: Draws, state: DeviceState, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draws: SamplingBatch, state: DeviceState, out: Tensor) -> None:
         sampling.sample(logits, draws, state, out)
 
 

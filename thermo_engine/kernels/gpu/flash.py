@@ -13,14 +13,13 @@ from flash_attn.cute import flash_attn_varlen_func
 from torch import Tensor
 
 from thermo_engine.checkpoint import ModelConfig
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 from thermo_engine.kernels.gpu.attention import LayerAttention
 from thermo_engine.kernels.gpu.backend import GpuStep, TritonBackend
 from thermo_engine.kernels.gpu.worklist import WIDE
 from thermo_engine.kernels.reference import row_taus
-from thermo_engine.kernels.state import DeviceState
+from thermo_engine.kernels.state import DeviceState, StagingBuffer
 from thermo_engine.kernels.step import Rows
-from thermo_engine.kernels.transfer import StagingBuffer
 
 HEAD_DIMS = (*range(16, 129, 16), 256)  # Those that it can read from small pages on every generation of GPU.
 
@@ -43,7 +42,7 @@ class FlashBackend(TritonBackend):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         if dtype == torch.float32:
-            raise InputError("--backend flash has no float32 kernels; use --dtype bfloat16")
+            raise InputError(f"{option('backend', 'flash')} has no float32 kernels; use {option('dtype', 'bfloat16')}")
         super().__init__(device, dtype)
         self.graph_sizes = ()
         self._q_dtype = torch.float32  # So that q is rounded once, after τ.
@@ -51,10 +50,11 @@ class FlashBackend(TritonBackend):
     def accept(self, config: ModelConfig) -> None:
         if config.head_dim not in HEAD_DIMS:
             raise InputError(
-                f"--backend flash takes head sizes that are multiples of 16 up to 128, or 256, not {config.head_dim}"
+                f"{option('backend', 'flash')} takes head sizes that are multiples of 16 up to 128, or 256, "
+                f"not {config.head_dim}"
             )
         if (group := config.heads // config.kv_heads) > WIDE:
-            raise InputError(f"--backend flash takes up to {WIDE} heads for each KV head, not {group}")
+            raise InputError(f"{option('backend', 'flash')} takes up to {WIDE} heads for each KV head, not {group}")
 
     def prepare(self, rows: Rows, state: DeviceState) -> FlashStep:
         last = np.flatnonzero(np.diff(rows.slots, append=-1))  # Each slot's last row.

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from thermo_engine.kernels.gpu import FMA
-from thermo_engine.kernels.interface import QKNorm, Step
+from thermo_engine.kernels.interface import QKNormWeights, Step
 
 
 @triton.jit
@@ -130,7 +130,7 @@ def rotate_heads(
     tl.store(stored + HALF, second, mask=inside & real & (head >= HEADS))
 
 
-def rotate_and_store(qkv: Tensor, norm: QKNorm | None, step: Step, cache: Tensor, q: Tensor) -> None:
+def rotate_and_store(qkv: Tensor, norm: QKNormWeights | None, step: Step, cache: Tensor, q: Tensor) -> None:
     (rows, heads, size), (_, _, kv_heads, page_size, _) = q.shape, cache.shape
     state = step.state
     q_norm, k_norm, eps, first = (norm.q, norm.k, norm.eps, norm.before_rope) if norm else (None, None, 0.0, False)

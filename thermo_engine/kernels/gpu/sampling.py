@@ -6,9 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from thermo_engine.kernels.gpu import FMA
-from thermo_engine.kernels.state import DeviceState
-from thermo_engine.kernels.step import Draws
-from thermo_engine.kernels.transfer import upload
+from thermo_engine.kernels.state import DeviceState, upload
+from thermo_engine.kernels.step import SamplingBatch
 
 MAX_BLOCK = 16384  # With 16 warps, the best of a search on an H100.
 
@@ -192,7 +191,7 @@ def _penalised(logits: Tensor, table: Tensor, state: DeviceState) -> Tensor:
     return scores
 
 
-def sample(logits: Tensor, draws: Draws, state: DeviceState, out: Tensor) -> None:
+def sample(logits: Tensor, draws: SamplingBatch, state: DeviceState, out: Tensor) -> None:
     vocab, table = logits.shape[1], upload(draws.table, logits.device)
     scores = _penalised(logits, table, state) if draws.penalised else logits
     block = min(MAX_BLOCK, triton.next_power_of_2(vocab))
