@@ -1,4 +1,4 @@
-"""What τ, the entropies and a larger job cost on the CPU: `python -m bench.costs`. Run it on an otherwise idle machine.
+"""What τ, its schedules, entropies, scoring and a larger job cost on an idle CPU: `python -m bench.costs`.
 
 Runs differ by more than τ costs. So each setting is timed in many short runs, each beside one at τ = 1, and the figure
 is the median of those pairs' ratios.
@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 
 from bench.sweep import SAMPLES, TAUS
+from thermo_engine import Engine
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.engine import EngineClient
 from thermo_engine.api.job import make_jobs
@@ -42,6 +43,8 @@ def settings_cost(engine: EngineClient, pairs: int) -> dict[str, Any]:
         "τ = 1": {"tau": 1, "n": TAUS * SAMPLES},
         "11 τ": {},
         "11 per-head maps": {"tau": np.random.default_rng(0).uniform(0.9, 1.1, (TAUS, config.layers, config.heads))},
+        "11 τ with gains": {"tau_gain": [1, 0.5, 0.25], "tau_until": 2},
+        "11 τ with a gate": {"tau_gate": 1.0},
         "decoding entropy": {"decoding_entropy": True},
         "both entropies": {"entropy": True},
     }
@@ -54,6 +57,22 @@ def settings_cost(engine: EngineClient, pairs: int) -> dict[str, Any]:
     ]
     quartiles = {name: statistics.quantiles(each[name] / each["τ = 1"] for each in rounds) for name in settings}
     return {name: [round(ratio, 3) for ratio in ratios] for name, ratios in quartiles.items() if name != "τ = 1"}
+
+
+def scoring_speed(engine: Engine, rounds: int) -> list[float]:
+    """`score` against a loop over `logits`, on 11 variants of 8 new pairs of 32 + 16 tokens. Both must agree."""
+    ratios, taus = [], np.linspace(0.9, 1.1, TAUS).tolist()
+    for _ in range(rounds):
+        prompts, replies = ([new_prompt()[:length] for _ in range(8)] for length in (32, 16))
+        began = time.perf_counter()
+        scores = engine.score(prompts, replies, tau=taus)
+        scored = time.perf_counter()
+        for prompt, reply, expected in zip(prompts, replies, scores, strict=True):
+            for tau, row in zip(taus, expected, strict=True):
+                logits = engine.logits(prompt + reply[:-1], tau=tau, start=len(prompt) - 1)[len(prompt) - 1 :]
+                np.testing.assert_allclose(logits.log_softmax(-1)[range(len(reply)), reply], row, atol=1e-3)
+        ratios.append(round((time.perf_counter() - scored) / (scored - began), 2))
+    return ratios
 
 
 def size_cost(engine: EngineClient, tokens: int) -> list[dict[str, Any]]:
@@ -95,6 +114,8 @@ def main() -> None:
         report = {"cpu": cpu_name(), **vars(args), "engine": engine.settings}
         report["time over τ = 1: quartiles"] = settings_cost(engine, args.pairs)
         report["sizes"] = size_cost(engine, args.new_tokens)
+    with Engine(args.model, device="cpu") as public:
+        report["speed of score over a loop of logits"] = scoring_speed(public, rounds=3)
     print(json.dumps(report, indent=2, ensure_ascii=False))
 
 
