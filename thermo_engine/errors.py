@@ -8,11 +8,17 @@ import contextlib
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from contextvars import ContextVar
 from typing import Any, Self
 
 # Unicode sets these two code points aside for a program's internal use, so ordinary text does not hold them.
-_OPTION = re.compile('\ufdd0([a-z_]+)=(null|true|false|"(?:[ !#-[\\]-~]|\\\\.)*")\ufdd1')
+_OPTION = re.compile('\ufdd0([a-z_]+)=(null|true|false|"(?:[ !#-[\\]-~]|\\\\["\\\\bfnrt]|\\\\u[0-9a-f]{4})*")\ufdd1')
+
+# These options hold token ids or functions, which no flag takes. A user of the command line meets them only in a file.
+WITHOUT_FLAG = frozenset({"logit_bias", "stop_token_ids", "extract", "weight"})
+
+_written_in_file: ContextVar[Container[str]] = ContextVar("written_in_file", default=())
 
 OptionValue = str | bool | None
 Spelling = Callable[[str, OptionValue], str]
@@ -20,7 +26,20 @@ Spelling = Callable[[str, OptionValue], str]
 
 def option(keyword: str, value: object = None) -> str:
     """Stands for an option inside a message. With a value, it stands for that setting, such as `--vote none`."""
-    return f"\ufdd0{keyword}={json.dumps(value if isinstance(value, bool | None) else str(value))}\ufdd1"
+    value = value if isinstance(value, bool | None) else str(value)
+    if keyword in _written_in_file.get():
+        return as_keyword(keyword, value)
+    return f"\ufdd0{keyword}={json.dumps(value)}\ufdd1"
+
+
+@contextlib.contextmanager
+def written_in_file(keywords: Container[str]) -> Iterator[None]:
+    """Goes around the checks of options that a file sets. Errors and warnings then name those as the file does."""
+    previous = _written_in_file.set(keywords)
+    try:
+        yield
+    finally:
+        _written_in_file.reset(previous)
 
 
 def as_keyword(keyword: str, value: OptionValue) -> str:
@@ -32,6 +51,8 @@ def as_keyword(keyword: str, value: OptionValue) -> str:
 
 def as_flag(keyword: str, value: OptionValue) -> str:
     """The command line's spelling: `--top-p`, `--vote none`, `--no-think`, `-n`."""
+    if keyword in WITHOUT_FLAG:
+        return as_keyword(keyword, value)
     name = ("no-" if value is False else "") + keyword.replace("_", "-")
     flag = f"-{name}" if len(name) == 1 else f"--{name}"
     return f"{flag} {value}" if isinstance(value, str) else flag
@@ -70,7 +91,7 @@ class InputError(ThermoError, ValueError):
 
 
 class PromptTooLong(InputError):
-    """Internal: OpenAI's clients tell this refusal from the others."""
+    """A prompt does not fit the model's context. The server gives this the code that OpenAI's clients look for."""
 
 
 class SlowReader(ThermoError):

@@ -6,31 +6,34 @@ import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 
-_ENOUGH_TO_TELL = 1 << 16  # Bytes from the start of a file.
+_ENOUGH_TO_TELL = 1 << 16  # So much of the start of a file is enough to recognise it.
 
 
-def check_output(file: Path, flag: str, *, overwrite: bool, other_way: str = "") -> None:
-    """For before the work starts."""
+def check_output(file: Path, name: str, *, overwrite: bool, other_way: str = "") -> None:
+    """Refuses a file that cannot or may not be written, before any work is done. `name` is the option that gave it."""
     if os.path.isdir(file):
-        raise InputError(f"{flag} {file} is a folder; name a file")
+        raise InputError(f"{name} {file} is a folder; name a file")
     if has_content(file) and not overwrite:
-        raise InputError(f"{flag} {file} exists; name another file, or add --overwrite{other_way}")
+        raise InputError(f"{name} {file} exists; name another file, or add {option('overwrite', True)}{other_way}")
     if not os.path.isdir(file.parent):
-        raise InputError(f"{flag} {file} is in a folder that does not exist; create {file.parent}")
+        raise InputError(f"{name} {file} is in a folder that does not exist; create {file.parent}")
     if not os.access(file if os.path.exists(file) else file.parent, os.W_OK):
-        raise InputError(f"{flag} {file} cannot be written: permission denied")
+        raise InputError(f"{name} {file} cannot be written: permission denied")
 
 
 def write_files(contents: Mapping[Path, bytes], is_earlier: Callable[[bytes, bytes], bool], *, overwrite: bool) -> None:
-    """A file that `is_earlier(old, new)` takes for an earlier edition is kept as NAME.~N~. Any other stops them all."""
+    """Writes all the files, or none if one would replace something else of the user's.
+
+    `is_earlier(old, new)` says whether an existing file is an earlier version of ours. That is kept as NAME.~N~.
+    """
     try:
         in_the_way = [file for file, content in contents.items() if not overwrite and would_be_lost(file, content)]
         for file in in_the_way:
             with file.open("rb") as old:
                 if not is_earlier(old.read(_ENOUGH_TO_TELL), contents[file]):
-                    raise InputError(f"{file} exists; write somewhere else, or add --overwrite")
+                    raise InputError(f"{file} exists; write somewhere else, or add {option('overwrite', True)}")
         for file in in_the_way:
             names = (f"{file}.~{number}~" for number in itertools.count(1))
             shutil.copy2(file, next(name for name in names if not os.path.lexists(name)))

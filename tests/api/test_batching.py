@@ -100,7 +100,7 @@ def test_logits_of_a_cached_prompt_cover_every_position(cold):
 
 
 def test_a_prompt_that_cannot_fit_is_refused_with_the_size_it_needs(cold):
-    with pytest.raises(InputError, match=r"85 tokens.*holds 80.*--kv-cache 1MiB"):
+    with pytest.raises(InputError, match=r'85 tokens.*holds 80.*kv_cache="1MiB"'):
         cold(kv_cache=5 * PAGE_BYTES).generate(PROMPT)
 
 

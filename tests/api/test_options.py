@@ -124,19 +124,25 @@ BAD = {
     "vote": ["best"],
     "theta": [2],
     "early_stop": ["soon"],
+    "logit_bias": [[1], {"a": 1}, {1: "a"}],
+    "stop_token_ids": [1, [-1]],
+    "extract": ["answer"],
+    "weight": [1],
 }
 
 
 @pytest.mark.parametrize(
     ("name", "value"), [(name, value) for name in BAD for value in BAD[name]], ids=lambda value: repr(value)[:40]
 )
-def test_a_bad_option_is_refused_by_its_flag(name, value):
-    with pytest.raises(InputError, match=f"-{name.replace('_', '-')}"):
+def test_a_bad_option_is_refused_by_its_name(name, value):
+    with pytest.raises(InputError) as caught:
         Options(**{name: value})
+    assert name in caught.value.options
+    assert "--" not in str(caught.value)
 
 
 def test_a_map_of_the_wrong_shape_is_refused_with_the_right_one(engine):
-    with pytest.raises(InputError, match=r"--tau.*\[4, 3\].*\[3, 4\]"):
+    with pytest.raises(InputError, match=r"^tau .*\[4, 3\].*\[3, 4\]"):
         engine.generate("Hi", tau=np.ones((4, 3)))
 
 
@@ -152,7 +158,7 @@ def test_a_bad_prompt_is_refused(engine, prompt):
     ids=str,
 )
 def test_bad_engine_settings_are_refused_before_the_model_is_looked_for(setting):
-    with pytest.raises(InputError, match=f"--{next(iter(setting)).replace('_', '-')}"):
+    with pytest.raises(InputError, match=next(iter(setting)).replace("_", ".")):
         Engine("/no/such/model", **setting)
 
 
@@ -169,10 +175,10 @@ def test_endless_prompts_are_refused(engine):
 
 
 def test_sizes():
-    sizes = [parse_size(size, "--kv-cache") for size in ("2GiB", "2 gb", "1.5M", "4096", 4096)]
+    sizes = [parse_size(size, "kv_cache") for size in ("2GiB", "2 gb", "1.5M", "4096", 4096)]
     assert sizes == [2**31, 2 * 10**9, 3 * 2**19, 4096, 4096]
 
 
 def test_what_may_be_a_decimal_comma_is_two_values_and_a_warning():
-    with pytest.warns(UserWarning, match=r"--temperature 0,8 is two values.*written 0\.8"):
+    with pytest.warns(UserWarning, match=r"^temperature 0,8 is two values.*written 0\.8"):
         assert list(Options(temperature="0,8").temperatures) == [0, 8]

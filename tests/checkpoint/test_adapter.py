@@ -86,7 +86,7 @@ def test_a_tokenizer_saved_with_the_adapter_wins(originals, tmp_path):
 def test_an_adapter_beside_the_weights_is_named_until_it_is_asked_for(checkpoint_folder, recwarn, place):
     folder = checkpoint_folder()
     expected = write_adapter(folder / place, folder)
-    with pytest.warns(UserWarning, match=f"is not applied; .* --adapter {folder / place}$"):
+    with pytest.warns(UserWarning, match=f'is not applied; .* adapter="{folder / place}"$'):
         assert open_checkpoint(folder).adapter is None
     recwarn.clear()
     checkpoint = open_checkpoint(folder, adapter=folder / place)

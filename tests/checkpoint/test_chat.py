@@ -111,7 +111,7 @@ def test_malformed_messages_are_refused(with_template, messages, message):
 )
 def test_a_missing_failing_or_unsafe_template_still_allows_raw_prompts(with_template, template, message):
     tokenizer = with_template(template)
-    with pytest.raises(InputError, match=f"{message}.*--raw"):
+    with pytest.raises(InputError, match=f"{message}.*raw=True"):
         tokenizer.render_chat([USER], think=None)
     assert tokenizer.decode(tokenizer.encode_raw("hi")) == "hi"
 
@@ -129,7 +129,7 @@ def test_a_template_that_runs_away_costs_one_limit_and_spoils_no_other(with_temp
     monkeypatch.setattr(chat._RENDERER, "_seconds", 0.5)
     began = time.monotonic()
     tokenizer = with_template(RUNAWAYS[name])
-    with pytest.raises(InputError, match=r"needs more than .* s or 512 MiB.*--raw"):
+    with pytest.raises(InputError, match=r"needs more than .* s or 512 MiB.*raw=True"):
         tokenizer.render_chat([USER], think=None)
     assert time.monotonic() - began < 10
     assert chat.ChatTemplate("{{ messages | length }}", {}).render([USER], think=None) == "1"

@@ -61,7 +61,7 @@ def test_a_mistyped_name_is_explained(model, message):
 
 
 def test_a_folder_has_no_revision(originals):
-    with pytest.raises(InputError, match="leave out --revision"):
+    with pytest.raises(InputError, match="leave out revision"):
         open_checkpoint(originals("llama"), revision="main")
 
 

@@ -4,6 +4,8 @@ import openai
 import pytest
 
 from tests.server.conftest import serving
+from thermo_engine.api.config import EngineConfig
+from thermo_engine.api.engine import EngineClient
 from thermo_engine.engine.decoder import Decoder
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
@@ -37,7 +39,7 @@ def error_of(response):
 def test_a_bad_or_unsupported_field_is_named(served, field, value, stream):
     response = served.http.post("/v1/chat/completions", json=CHAT | {field: value, "stream": stream})
     assert error_of(response) == (400, field)
-    assert f"--{field}" not in response.text
+    assert "--" not in response.text
 
 
 def test_fields_that_ask_for_nothing_are_let_through(served):
@@ -104,3 +106,21 @@ def test_a_failed_step_is_reported_and_the_server_goes_on(served, monkeypatch):
         with pytest.raises(openai.APIError, match="the engine failed"):
             list(served.chat(stream=True))
     assert served.chat(max_tokens=1).choices
+
+
+def test_a_message_names_fields_as_a_request_does_and_the_servers_own_options_as_flags(tiny):
+    def refused(**fields):
+        error = served.http.post("/v1/chat/completions", json=CHAT | fields).json()["error"]
+        return error["param"], error["message"]
+
+    config = EngineConfig(device="cpu", kv_cache="1MiB", threads=1)
+    with EngineClient(tiny("qwen2"), config) as engine, serving(engine) as served:
+        assert refused(early_stop="exact") == ("early_stop", 'early_stop needs a vote to stop; leave out vote="none"')
+        assert refused(vote="--top-p")[1].endswith("not '--top-p'")
+
+        param, message = refused(chat_template_kwargs={"enable_thinking": False})
+        assert param == "chat_template_kwargs.enable_thinking"
+        assert message.endswith(f"in place of {param}=false, use thinking_budget=0")
+
+        param, message = refused(messages=[{"role": "user", "content": "x" * 3000}])
+        assert (param, "it needs --kv-cache " in message) == (None, True)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from thermo_engine.api.checks import one_of, parse_size, whole_number
 from thermo_engine.checkpoint import Checkpoint, open_checkpoint
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 
 Speculate = Literal["auto", "off"]
 
@@ -15,7 +15,7 @@ _MAX_THREADS = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    """Checked when it is made. It needs no torch, so a bad flag is refused at once."""
+    """The options that open a model. They are checked without torch, so that a bad one is refused at once."""
 
     revision: str | None = None
     device: str = "auto"
@@ -29,8 +29,8 @@ class EngineConfig:
     def __post_init__(self) -> None:
         checked = {
             "device": str(self.device),
-            "dtype": one_of(str(self.dtype).removeprefix("torch."), "--dtype", ("auto", "float32", "bfloat16")),
-            "threads": None if self.threads is None else whole_number(self.threads, "--threads", 1, _MAX_THREADS),
+            "dtype": one_of(str(self.dtype).removeprefix("torch."), option("dtype"), ("auto", "float32", "bfloat16")),
+            "threads": None if self.threads is None else whole_number(self.threads, option("threads"), 1, _MAX_THREADS),
             "kv_cache": self.cache_bytes,
         }
         for name, value in checked.items():
@@ -38,10 +38,10 @@ class EngineConfig:
 
     @property
     def cache_bytes(self) -> int | None:
-        return None if self.kv_cache is None else parse_size(self.kv_cache, "--kv-cache")
+        return None if self.kv_cache is None else parse_size(self.kv_cache, option("kv_cache"))
 
     def as_keywords(self) -> dict[str, Any]:
-        """Without whatever a subclass adds."""
+        """The arguments for `Engine`, without any fields that a subclass adds."""
         return {field.name: getattr(self, field.name) for field in fields(EngineConfig)}
 
     def open_checkpoint(self, model: str | os.PathLike[str]) -> Checkpoint:
@@ -61,7 +61,7 @@ class Capacity(NamedTuple):
         return self.pages * self.page_size
 
     def size_for(self, tokens: int) -> str:
-        """The `--kv-cache` that would hold so many."""
+        """The size of KV cache that would hold this many tokens, as a user would write it."""
         pages = -(-tokens // self.page_size)
         return f"{-(-pages * self.page_bytes // 2**20)}MiB"
 
@@ -69,5 +69,5 @@ class Capacity(NamedTuple):
         if prompt_tokens > self.tokens:
             raise InputError(
                 f"a prompt has {prompt_tokens:,} tokens, and the KV cache holds {self.tokens:,}; "
-                f"it needs --kv-cache {self.size_for(prompt_tokens)}, and more for the reply"
+                f"it needs {option('kv_cache', self.size_for(prompt_tokens))}, and more for the reply"
             )

@@ -4,6 +4,7 @@ import inspect
 import os
 import re
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
@@ -17,7 +18,7 @@ from thermo_engine.api.config import Capacity, EngineConfig
 from thermo_engine.api.job import Job, Prompt, checked_token_ids, make_jobs, reseed_repeats
 from thermo_engine.api.launcher import SweepLauncher, SweepState, busy_traces
 from thermo_engine.api.options import ATTENTION_TOP, GenerateKeywords, Options, ScoreKeywords, check_names
-from thermo_engine.api.results import Result, with_progress_bar
+from thermo_engine.api.results import Piece, Result
 from thermo_engine.api.scoring import Scorer, scores_in, scoring_job
 from thermo_engine.api.stream import Stream
 from thermo_engine.checkpoint import Checkpoint
@@ -215,7 +216,25 @@ class Engine:
         if not progress:
             return launcher.results()
         with closing(launcher.run(pace=lambda: 0.1)) as deliveries:
-            return with_progress_bar(chain.from_iterable(deliveries), jobs)
+            return _with_progress_bar(chain.from_iterable(deliveries), jobs)
+
+
+def _with_progress_bar(events: Iterable[Piece | Result], jobs: list[Job]) -> list[Result]:
+    """Collects the results. The bar counts traces, and shows the tokens so far, since one trace may take minutes."""
+    from tqdm.auto import tqdm
+
+    results, ended, tokens = [], Counter[str](), 0
+    with tqdm(total=sum(job.options.traces for job in jobs), unit="trace", miniters=0) as bar:
+        for event in events:
+            if isinstance(event, Result):  # Early stop may have left some of its traces unlaunched.
+                results.append(event)
+                bar.update(len(event.traces) - ended.pop(event.id, 0))
+            else:
+                tokens += event.token_id is not None
+                ended[event.id] += event.trace is not None
+                bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
+                bar.update(event.trace is not None)
+    return results
 
 
 def _by_id(prompts: Prompts) -> dict[str, Prompt]:

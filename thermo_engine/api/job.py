@@ -15,15 +15,15 @@ from thermo_engine.api.options import ATTENTION_TOP, Options
 from thermo_engine.api.sweeps import Values
 from thermo_engine.checkpoint import Checkpoint, ModelConfig
 from thermo_engine.engine.sequence import Request, SamplingParams, TauMap, TauSchedule, digest
-from thermo_engine.errors import InputError, PromptTooLong, warn
+from thermo_engine.errors import InputError, PromptTooLong, option, warn, written_in_file
 from thermo_engine.kernels.step import MAX_BIASES
 from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN, is_thinking
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
-MAX_TOKENS, MAX_TOKENS_THINKING = 1024, 32768  # When none is given.
+MAX_TOKENS, MAX_TOKENS_THINKING = 1024, 32768  # The defaults of `max_tokens`.
 _MAX_CHARACTERS_PER_TOKEN = 64  # Beyond this, a prompt is refused without being tokenised.
-_NEVER_DRAWN = -1e30  # A bias. It is finite, since the sampler takes any other logit for a failure.
+_NEVER_DRAWN = -1e30  # A logit bias. It is finite because the sampler reports an infinite logit as a failure.
 
 
 @dataclass(frozen=True)
@@ -123,19 +123,21 @@ def make_jobs(
     places: Mapping[str, str] | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> list[Job]:
-    """`prompts` is by id, and so are the `places` in a file that they come from, and each one's own options."""
+    """All three mappings go by prompt id. `places` says where in a file each prompt stands, for error messages."""
     variants, jobs = _variants(options, checkpoint.config), []
     for id, prompt in prompts.items():
         try:
             if (override := (overrides or {}).get(id)) is None or override == {}:
                 jobs.append(_job(checkpoint, id, prompt, options, variants))
             else:
-                own = options.overridden(override)
-                job = _job(checkpoint, id, prompt, own, _variants(own, checkpoint.config))
+                with written_in_file(override if places and isinstance(override, Mapping) else ()):
+                    own = options.overridden(override)
+                    job = _job(checkpoint, id, prompt, own, _variants(own, checkpoint.config))
                 jobs.append(replace(job, override=repr(override)))
         except InputError as error:
-            place = f"{places[id]}: " if places else f"prompt {id}: " if len(prompts) > 1 else ""
-            raise type(error)(f"{place}{error}") from None
+            if places or len(prompts) > 1:
+                raise error.at(places[id] if places else f"prompt {id}") from None
+            raise
     return jobs
 
 
@@ -155,7 +157,7 @@ def reseed_repeats(jobs: list[Job], drawn_seed_of: tuple[str, int] | None = None
     if ids := next((ids for ids in earlier.values() if ids[1:] and ids[0] in seeded), None):
         warn(
             f"prompts {ids[0]} and {ids[1]} are the same, so with one seed they get the same samples; "
-            "for more samples of a prompt, use -n"
+            f"for more samples of a prompt, use {option('n')}"
         )
 
     def reseeded(job: Job) -> Job:
@@ -185,8 +187,8 @@ def tau_maps(taus: Values, config: ModelConfig) -> list[TauMap]:
     layers, heads = config.layers, config.heads
     if taus.ndim == 3 and (taus.shape[1] not in (1, layers) or taus.shape[2] not in (1, heads)):
         raise InputError(
-            f"--tau is a map of shape {list(taus.shape[1:])}; this model needs [layers, query heads] = "
-            f"[{layers}, {heads}], and either may be 1"
+            f"{option('tau')} is a map of shape {list(taus.shape[1:])}; this model needs "
+            f"[layers, query heads] = [{layers}, {heads}], and either may be 1"
         )
     return [TauMap.filled(tau, layers, heads) for tau in taus]
 
@@ -206,12 +208,14 @@ def checked_token_ids(ids: Any, config: ModelConfig, any_length: bool = False) -
 def _variants(options: Options, config: ModelConfig) -> list[Variant]:
     for name, ids in ("logit_bias", options.logit_bias or ()), ("stop_token_ids", options.stop_token_ids):
         if (largest := max(ids, default=0)) >= config.vocab:
-            raise InputError(f"{name} has the token id {largest}, and this model's ids are below {config.vocab}")
+            raise InputError(
+                f"{option(name)} has the token id {largest}, and this model's ids are below {config.vocab}"
+            )
     is_range = isinstance(options.tau, str) and ":" in options.tau
     if options.taus.shape == (config.layers,) and config.layers > 1 and not is_range:
         warn(
-            f"--tau is a list of {config.layers} values, so it is a sweep of as many variants, though the model has "
-            f"{config.layers} layers; a τ for each layer is a map of shape [{config.layers}, 1]"
+            f"{option('tau')} is a list of {config.layers} values, so it is a sweep of as many variants, though the "
+            f"model has {config.layers} layers; a τ for each layer is a map of shape [{config.layers}, 1]"
         )
     variants = []
     taken: Counter[tuple[bytes, float]] = Counter()  # A variant that is given twice goes on with new samples.
@@ -239,8 +243,8 @@ def _job(checkpoint: Checkpoint, id: str, prompt: Any, options: Options, variant
         raise InputError("the prompt is empty")
 
     if isinstance(prompt, list) and not isinstance(prompt[0], Mapping):
-        if options.system is not None or options.think is not None:
-            raise InputError("--system, --think and --no-think work through the chat template, not on token ids")
+        if options.chat_option:
+            raise InputError(f"{options.chat_option} works through the chat template, not on token ids")
         prompt = checked_token_ids(prompt, config)
         text, tokens = tokenizer.decode(prompt[-len(THINK_OPEN) - 4 :]), prompt + tokenizer.encode(options.prefix)
     else:
@@ -255,7 +259,8 @@ def _job(checkpoint: Checkpoint, id: str, prompt: Any, options: Options, variant
     opens_thinking = text.rstrip().endswith(THINK_OPEN)
     if options.tau_until == "think" and not is_thinking(options.prefix, _thinks(checkpoint, options, opens_thinking)):
         raise InputError(
-            f"--tau-until think needs a reply that thinks, and {checkpoint.name} will not here; give a number"
+            f"{option('tau_until', 'think')} needs a reply that thinks, and {checkpoint.name} will not here; "
+            "give a number"
         )
     wanted = wanted_tokens(checkpoint, options, opens_thinking)
     room = config.max_positions - len(tokens)
@@ -265,14 +270,16 @@ def _job(checkpoint: Checkpoint, id: str, prompt: Any, options: Options, variant
 def _render(checkpoint: Checkpoint, prompt: str | list[Any], options: Options) -> str:
     if options.raw:
         if not isinstance(prompt, str):
-            raise InputError("chat messages need the chat template; leave out --raw")
+            raise InputError(f"chat messages need the chat template; leave out {option('raw', True)}")
         return prompt
     if options.think is False and checkpoint.thinking == "always":
-        raise InputError(f"{checkpoint.name} always thinks; in place of --no-think, use --thinking-budget 0")
+        raise InputError(
+            f"{checkpoint.name} always thinks; in place of {option('think', False)}, use {option('thinking_budget', 0)}"
+        )
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if options.system is not None:
         if messages[0].get("role") == "system":
-            raise InputError("the messages already have a system message; leave out --system")
+            raise InputError(f"the messages already have a system message; leave out {option('system')}")
         messages = [{"role": "system", "content": options.system}, *messages]
     return checkpoint.tokenizer.render_chat(messages, think=options.think)
 
@@ -285,7 +292,7 @@ def _as_list(given: Any, config: ModelConfig) -> Any:
 
 
 def _characters(texts: Any, config: ModelConfig, depth: int = 0) -> int:
-    """Of all the text in some prompts, down to a message's parts. A list longer than the context is refused unread."""
+    """Counts the characters in nested prompts and messages. A list longer than the context is refused unread."""
     if isinstance(texts, str):
         return len(texts)
     if depth > 4 or not isinstance(texts, list | tuple | Mapping):

@@ -15,14 +15,15 @@ from thermo_engine.api.checks import brief, one_of, real_number, whole_number
 from thermo_engine.api.config import Speculate
 from thermo_engine.api.results import Trace
 from thermo_engine.api.sweeps import Values, parse_gains, parse_taus, parse_temperatures
-from thermo_engine.errors import InputError, warn
+from thermo_engine.errors import InputError, option, warn
 from thermo_engine.readers.rows import Row, column_key
 from thermo_engine.voting import EarlyStop, VoteRule
 
 MAX_TRACES = 100_000  # For one prompt.
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES, MAX_STOP_TOKEN_IDS = 400, 64  # With a model's own end tokens, they fit a slot's table of biases.
-ATTENTION_TOP, MAX_ATTENTION_TOP = 32, 4096  # The paper gives no K.
+ATTENTION_TOP, MAX_ATTENTION_TOP = 32, 4096  # Attention entropy is over this many weights. The paper gives no K.
+_VLLM_NO_TOP_K = -1
 
 VoteChoice = Literal["difficulty", "majority", "confidence", "none"]
 
@@ -82,7 +83,10 @@ OPTION_NAMES = list(GenerateKeywords.__annotations__)
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Options:
-    """Each field holds its checked value afterwards, so that `dataclasses.replace` works."""
+    """The options of one prompt, checked when they are made. The command line and the server take their defaults here.
+
+    A checked value is also a valid argument, so `dataclasses.replace` works.
+    """
 
     tau: Any = "0.9:1.1:0.02"
     tau_from: str | int = "decode"
@@ -131,46 +135,48 @@ class Options:
     seed_was_drawn: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        vote = one_of(self.vote or "none", "--vote", get_args(VoteChoice))
+        vote = one_of(self.vote or "none", option("vote"), get_args(VoteChoice))
         method: Any = vote if self.weight is None else "weighted"
         confidence = float(VoteRule(stop_confidence=self.early_stop_confidence).stop_confidence)
         checked = {
             "taus": (taus := parse_taus(self.tau)),
             "tau_until": _tau_until(self.tau_until),
             "tau_gain": None if self.tau_gain is None else parse_gains(self.tau_gain, taus),
-            "tau_gate": None if self.tau_gate is None else real_number(self.tau_gate, "--tau-gate", 0, 1000),
-            "presence_penalty": real_number(self.presence_penalty, "--presence-penalty", -2, 2),
-            "frequency_penalty": real_number(self.frequency_penalty, "--frequency-penalty", -2, 2),
+            "tau_gate": None if self.tau_gate is None else real_number(self.tau_gate, option("tau_gate"), 0, 1000),
+            "presence_penalty": real_number(self.presence_penalty, option("presence_penalty"), -2, 2),
+            "frequency_penalty": real_number(self.frequency_penalty, option("frequency_penalty"), -2, 2),
             "logit_bias": _logit_bias(self.logit_bias),
-            "min_tokens": whole_number(self.min_tokens, "--min-tokens", 0),
+            "min_tokens": whole_number(self.min_tokens, option("min_tokens"), 0),
             "stop_token_ids": _stop_token_ids(self.stop_token_ids),
             "temperatures": parse_temperatures(self.temperature),
             "tau_from": _tau_from(self.tau_from),
-            "n": whole_number(self.n, "-n", 1, MAX_TRACES),
-            "top_p": real_number(self.top_p, "--top-p", 0, 1, open_below=True),
-            "top_k": max(whole_number(0 if self.top_k is None else self.top_k, "--top-k", -1), 0),
-            "min_p": real_number(self.min_p, "--min-p", 0, 1),
-            "repetition_penalty": real_number(self.repetition_penalty, "--repetition-penalty", 0.001, 1000),
-            "max_tokens": None if self.max_tokens is None else whole_number(self.max_tokens, "--max-tokens", 1),
+            "n": whole_number(self.n, option("n"), 1, MAX_TRACES),
+            "top_p": real_number(self.top_p, option("top_p"), 0, 1, open_below=True),
+            "top_k": _top_k(self.top_k),
+            "min_p": real_number(self.min_p, option("min_p"), 0, 1),
+            "repetition_penalty": real_number(self.repetition_penalty, option("repetition_penalty"), 0.001, 1000),
+            "max_tokens": None if self.max_tokens is None else whole_number(self.max_tokens, option("max_tokens"), 1),
             "stop": _stops(self.stop),
-            "seed": secrets.randbits(31) if self.seed is None else whole_number(self.seed, "--seed", 0, 2**64 - 1),
+            "seed": secrets.randbits(31)
+            if self.seed is None
+            else whole_number(self.seed, option("seed"), 0, 2**64 - 1),
             "seed_was_drawn": self.seed is None,
-            "top_logprobs": whole_number(self.top_logprobs or 0, "--top-logprobs", 0, MAX_TOP_LOGPROBS),
+            "top_logprobs": whole_number(self.top_logprobs or 0, option("top_logprobs"), 0, MAX_TOP_LOGPROBS),
             "logprobs": bool(self.logprobs or self.top_logprobs or method in ("confidence", "weighted")),
             "decoding_entropy": bool(self.decoding_entropy or self.entropy),
             "prefix": self.prefix or "",
-            "task": one_of(self.task, "--task", get_args(Task)),
+            "task": one_of(self.task, option("task"), get_args(Task)),
             "vote": vote,
-            "early_stop": one_of(self.early_stop or "off", "--early-stop", get_args(EarlyStop)),
+            "early_stop": one_of(self.early_stop or "off", option("early_stop"), get_args(EarlyStop)),
             "rule": None if vote == "none" else VoteRule(method, self.theta, self.beta, self.low, confidence),
             "early_stop_confidence": confidence,
-            "speculate": one_of(self.speculate, "--speculate", get_args(Speculate)),
+            "speculate": one_of(self.speculate, option("speculate"), get_args(Speculate)),
         }
         for name in ("ignore_eos", "paired", "raw", "think"):
             if (value := getattr(self, name)) is not None:
-                checked[name] = bool(one_of(value, f"--{name.replace('_', '-')}", (True, False)))
+                checked[name] = bool(one_of(value, option(name), (True, False)))
         if self.thinking_budget is not None:
-            checked["thinking_budget"] = whole_number(self.thinking_budget, "--thinking-budget", 0)
+            checked["thinking_budget"] = whole_number(self.thinking_budget, option("thinking_budget"), 0)
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         self._check_together()
@@ -181,7 +187,7 @@ class Options:
         return cls(**given)
 
     def overridden(self, given: Any) -> Self:
-        """For one prompt of a call. Unless it names a seed, it keeps the call's."""
+        """These options with one prompt's `overrides` applied. Unless those name a seed, the call's seed is kept."""
         if not isinstance(given, Mapping):
             raise InputError(f"overrides must map option names to values, as in {{'tau': 1.1}}, not {brief(given)}")
         check_names(given, OPTION_NAMES)
@@ -197,27 +203,41 @@ class Options:
     def traces(self) -> int:
         return len(self.taus) * len(self.temperatures) * self.n
 
+    @property
+    def chat_option(self) -> str | None:
+        """Names, for a message, an option that was given and that only a chat template can apply."""
+        if self.system is not None:
+            return option("system")
+        return None if self.think is None else option("think", self.think)
+
     def _check_together(self) -> None:
         if self.traces > MAX_TRACES:
             raise InputError(
-                f"--tau, --temperature and -n ask for {self.traces:,} traces of a prompt; the limit is {MAX_TRACES:,}"
+                f"{option('tau')}, {option('temperature')} and {option('n')} ask for {self.traces:,} traces of a "
+                f"prompt; the limit is {MAX_TRACES:,}"
             )
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise InputError(f"--min-tokens is {self.min_tokens}, and may be at most --max-tokens, {self.max_tokens}")
+            raise InputError(
+                f"{option('min_tokens')} is {self.min_tokens}, "
+                f"and may be at most {option('max_tokens')}, {self.max_tokens}"
+            )
         for name in ("extract", "weight"):
             if (function := getattr(self, name)) is not None and not callable(function):
-                raise InputError(f"{name} must be a function, not {brief(function)}")
+                raise InputError(f"{option(name)} must be a function, not {brief(function)}")
         if self.weight is not None and self.rule is None:
-            raise InputError("weight needs a vote to weigh; leave out --vote none")
+            raise InputError(f"{option('weight')} needs a vote to weigh; leave out {option('vote', 'none')}")
         if self.weight is not None and self.early_stop != "off":
-            raise InputError("--early-stop cannot know what weight will say of an unfinished trace; leave out one")
+            raise InputError(
+                f"{option('early_stop')} cannot know what {option('weight')} will say of an unfinished trace; "
+                "leave out one"
+            )
         if self.rule is None and self.early_stop != "off":
-            raise InputError("--early-stop needs a vote to stop; leave out --vote none")
-        for flag, text in (("--system", self.system), ("--prefix", self.prefix)):
+            raise InputError(f"{option('early_stop')} needs a vote to stop; leave out {option('vote', 'none')}")
+        for name, text in (("system", self.system), ("prefix", self.prefix)):
             if not isinstance(text, str | None):
-                raise InputError(f"{flag} must be text, not {type(text).__name__}")
-        if self.raw and (self.system is not None or self.think is not None):
-            raise InputError("--system, --think and --no-think work through the chat template; leave out --raw")
+                raise InputError(f"{option(name)} must be text, not {type(text).__name__}")
+        if self.raw and self.chat_option:
+            raise InputError(f"{self.chat_option} works through the chat template; leave out {option('raw', True)}")
 
 
 def check_names(given: Iterable[str], known: Sequence[str]) -> None:
@@ -240,46 +260,53 @@ def warn_of_option_columns(rows: Iterable[Row], way_out: str) -> None:
         warn(f"{where}: the column `{header}` is named like an option, and is ignored; to apply it, {way_out}")
 
 
+def _top_k(value: int | None) -> int:
+    """0 keeps every token. Scripts written for vLLM say the same with None or -1."""
+    return 0 if value is None else max(whole_number(value, option("top_k"), _VLLM_NO_TOP_K), 0)
+
+
 def _tau_from(value: str | int) -> str | int:
-    return _word_or_count(value, "--tau-from", ("decode", "prompt"))
+    return _word_or_count(value, option("tau_from"), ("decode", "prompt"))
 
 
 def _tau_until(value: str | int | None) -> str | int | None:
-    return None if value is None else _word_or_count(value, "--tau-until", ("think",))
+    return None if value is None else _word_or_count(value, option("tau_until"), ("think",))
 
 
-def _word_or_count(value: str | int, flag: str, words: tuple[str, ...]) -> str | int:
+def _word_or_count(value: str | int, name: str, words: tuple[str, ...]) -> str | int:
     if isinstance(value, str) and value in words:
         return value
     is_count = isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) < 10**9
     if not is_count and not (isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}", value)):
-        raise InputError(f"{flag} must be {', '.join(words)} or a number of generated tokens, not {brief(value)}")
+        raise InputError(f"{name} must be {', '.join(words)} or a number of generated tokens, not {brief(value)}")
     return int(value)
 
 
 def _logit_bias(biases: Mapping[Any, float] | None) -> dict[int, float] | None:
-    """In JSON the ids are text. As in vLLM, an amount beyond 100 either way counts as that."""
+    """Token ids may be text, as JSON keys are. As in vLLM, amounts are clipped to the range from -100 to 100."""
     if biases is None:
         return None
+    name = option("logit_bias")
     if not isinstance(biases, Mapping) or len(biases) > MAX_LOGIT_BIASES:
-        raise InputError(f"logit_bias must map up to {MAX_LOGIT_BIASES} token ids to numbers, not {brief(biases)}")
+        raise InputError(f"{name} must map up to {MAX_LOGIT_BIASES} token ids to numbers, not {brief(biases)}")
     checked = {}
     for token, amount in biases.items():
         token = int(token) if isinstance(token, str) and re.fullmatch(r"[0-9]{1,9}", token) else token
-        amount = real_number(amount, "an amount in logit_bias", -math.inf, math.inf)
-        checked[whole_number(token, "a token id in logit_bias", 0)] = min(max(amount, -100.0), 100.0)
+        amount = real_number(amount, f"an amount in {name}", -math.inf, math.inf)
+        checked[whole_number(token, f"a token id in {name}", 0)] = min(max(amount, -100.0), 100.0)
     return checked or None
 
 
 def _stop_token_ids(ids: Any) -> list[int]:
     ids = [] if ids is None else ids.tolist() if hasattr(ids, "tolist") else ids
+    name = option("stop_token_ids")
     if not isinstance(ids, list | tuple | set | frozenset) or len(ids) > MAX_STOP_TOKEN_IDS:
-        raise InputError(f"stop_token_ids must be a list of up to {MAX_STOP_TOKEN_IDS} token ids, not {brief(ids)}")
-    return sorted({whole_number(token, "a token id in stop_token_ids", 0) for token in ids})
+        raise InputError(f"{name} must be a list of up to {MAX_STOP_TOKEN_IDS} token ids, not {brief(ids)}")
+    return sorted({whole_number(token, f"a token id in {name}", 0) for token in ids})
 
 
 def _stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:
     stops = [stop] if isinstance(stop, str) else stop or []
     if not isinstance(stops, list | tuple) or not all(isinstance(text, str) and text for text in stops):
-        raise InputError(f"--stop must be text that is not empty, or a list of such texts, not {brief(stop)}")
+        raise InputError(f"{option('stop')} must be text that is not empty, or a list of such texts, not {brief(stop)}")
     return tuple(stops)

@@ -1,16 +1,11 @@
 """What `generate` returns, with its JSON form and how a notebook shows it."""
 
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from thermo_engine.engine.sequence import FinishReason
 from thermo_engine.voting import Vote
-
-if TYPE_CHECKING:
-    from thermo_engine.api.job import Job
 
 FORMAT_VERSION = 1
 
@@ -84,7 +79,7 @@ class Result:
         return f"<Result id={self.id!r}{answer}, {len(self.traces):,} traces, {self.usage.generated_tokens:,} tokens>"
 
     def _repr_html_(self) -> str:
-        return result_html(self)
+        return _result_html(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +101,7 @@ _MAX_CHARACTERS = 1200
 _PLAIN = 'class="tex2jax_ignore mathjax_ignore"'
 
 
-def result_html(result: "Result") -> str:
+def _result_html(result: Result) -> str:
     """The vote, and a row for each trace that opens to its text."""
     heading = f"<b>No vote</b> on {len(result.traces):,} traces"
     if vote := result.vote:
@@ -122,7 +117,7 @@ def result_html(result: "Result") -> str:
     )
 
 
-def _trace_row(trace: "Trace") -> str:
+def _trace_row(trace: Trace) -> str:
     tau = f"{trace.tau:g}" if trace.tau_map is None else f"map, mean {trace.tau:.4g}"
     cells = tau, f"{trace.temperature:g}", trace.sample, f"{len(trace.token_ids):,}", trace.finish_reason
     text = (
@@ -136,23 +131,3 @@ def _trace_row(trace: "Trace") -> str:
 def _text(text: str, limit: int) -> str:
     """Escaped, and with its middle left out if it is longer than `limit`."""
     return escape(text if len(text) <= limit else f"{text[: limit // 2]} … {text[-limit // 2 :]}")
-
-
-def with_progress_bar(events: Iterable["Piece | Result"], jobs: list["Job"]) -> list["Result"]:
-    """Collects the results. The bar counts traces, and shows the tokens so far, since one trace may take minutes."""
-    from tqdm.auto import tqdm
-
-    from thermo_engine.api.results import Result
-
-    results, ended, tokens = [], Counter[str](), 0
-    with tqdm(total=sum(job.options.traces for job in jobs), unit="trace", miniters=0) as bar:
-        for event in events:
-            if isinstance(event, Result):  # Early stop may have left some of its traces unlaunched.
-                results.append(event)
-                bar.update(len(event.traces) - ended.pop(event.id, 0))
-            else:
-                tokens += event.token_id is not None
-                ended[event.id] += event.trace is not None
-                bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
-                bar.update(event.trace is not None)
-    return results

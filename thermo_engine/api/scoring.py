@@ -21,7 +21,7 @@ from thermo_engine.checkpoint import Checkpoint, ModelConfig
 from thermo_engine.engine import sequence
 from thermo_engine.engine.core import EngineCore, Inbox
 from thermo_engine.engine.sequence import Request, SamplingParams, TauSchedule
-from thermo_engine.errors import InputError, ThermoError
+from thermo_engine.errors import InputError, ThermoError, option
 
 _NOT_FINITE = "the model's logits were not finite; check the weights, or try a τ nearer 1"
 
@@ -38,7 +38,7 @@ def scoring_job(job: Job, reply: str | Sequence[int], checkpoint: Checkpoint, ca
             )
         capacity.check_fits(length - 1)
     except InputError as error:
-        raise InputError(f"reply {job.id}: {error}") from None
+        raise error.at(f"reply {job.id}") from None
     return replace(job, max_tokens=len(tokens), replies_so_far=dict.fromkeys(range(job.options.traces), tokens))
 
 
@@ -49,7 +49,7 @@ def scores_in(result: Result) -> torch.Tensor:
 
 
 class Scorer:
-    """Each call applies one τ or one map from position `start`. `Engine` documents the first two."""
+    """Runs given tokens through the model, with one τ or one map applied from position `start`."""
 
     def __init__(self, core: EngineCore, config: ModelConfig, capacity: Capacity) -> None:
         self._core, self._config, self._capacity = core, config, capacity
@@ -68,7 +68,7 @@ class Scorer:
     def entropies(
         self, token_ids: Sequence[int], tau: Any = 1.0, start: int = 0, top: int = ATTENTION_TOP
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        config, top = self._config, whole_number(top, "--attention-top", 1, MAX_ATTENTION_TOP)
+        config, top = self._config, whole_number(top, "top", 1, MAX_ATTENTION_TOP)
         tokens = self._checked(token_ids)
         decoding = np.full(len(tokens), np.nan, np.float32)
         attention = np.full((len(tokens), config.layers, config.heads), np.nan, np.float32)
@@ -107,7 +107,9 @@ class Scorer:
         """Computes all the tokens but the last. Returns the measures of each after the first, if any are asked for."""
         maps = tau_maps(parse_taus(tau), self._config)
         if len(maps) != 1:
-            raise InputError(f"--tau must be one number or one [layers, heads] map here, not a sweep of {len(maps)}")
+            raise InputError(
+                f"{option('tau')} must be one number or one [layers, heads] map here, not a sweep of {len(maps)}"
+            )
         inbox, start = Inbox(), whole_number(start, "start", 0)
         request = Request(
             np.array(tokens[:1], np.int32), TauSchedule.constant(min(start, len(tokens))), len(tokens) - 1, sampling

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thermo_engine.api.checks import brief
-from thermo_engine.errors import InputError, warn
+from thermo_engine.errors import InputError, option, warn
 from thermo_engine.readers import parse_number, read_json
 
 Values = NDArray[np.float64]
@@ -26,16 +26,16 @@ MAX_FILE_BYTES = 64 << 20
 MAX_DIMENSIONS = 3
 
 
-class _Unfit(Exception):
-    """What is wrong, and the indices of where."""
+class _BadArray(Exception):
+    """Raised at a bad entry of a nested list, with what is wrong and the entry's indices."""
 
 
 def as_array(given: Any, source: str, forms: str) -> Values:
     """`source` and `forms` are for messages: where the numbers come from, and what is expected."""
     try:
         return _floats(given, (), MAX_NUMBERS)
-    except _Unfit as unfit:
-        cause, place = unfit.args
+    except _BadArray as fault:
+        cause, place = fault.args
         raise InputError(f"{source}{at(place)} {cause}; give {forms}") from None
 
 
@@ -61,11 +61,11 @@ def at(place: tuple[int, ...]) -> str:
 
 def _floats(given: Any, place: tuple[int, ...], room: int) -> Values:
     if "bfloat16" in str(getattr(given, "dtype", "")):
-        raise _Unfit("is in bfloat16, which turns 1.02 into 1.0234, and not in float32", place)
+        raise _BadArray("is in bfloat16, which turns 1.02 into 1.0234, and not in float32", place)
     if isinstance(given, str):
         # A whole sweep in one text, such as "1,2", must not be taken for a decimal.
         if (number := parse_number(given) if place or "," not in given else None) is None:
-            raise _Unfit(f"is {brief(given)}, not a number", place)
+            raise _BadArray(f"is {brief(given)}, not a number", place)
         return np.array(number)
     if isinstance(given, list | tuple | range):
         return _stacked(given, place, room)
@@ -81,10 +81,10 @@ def _floats(given: Any, place: tuple[int, ...], room: int) -> Values:
             np.frombuffer(values.astype(values.dtype.newbyteorder("=")).tobytes(), np.uint32).max(initial=0)
             > sys.maxunicode
         ):
-            raise _Unfit("holds damaged text", place)
+            raise _BadArray("holds damaged text", place)
         return _floats(values.tolist(), place, room)
     if values.dtype.kind not in "fiu":
-        raise _Unfit(
+        raise _BadArray(
             f"holds {values.dtype} values, not numbers" if shape else f"is {brief(given)}, not a number", place
         )
     if values.dtype.kind != "f" or values.itemsize != 4:
@@ -105,16 +105,18 @@ def _stacked(items: list[Any] | tuple[Any, ...] | range, place: tuple[int, ...],
     for index, item in enumerate(items):
         row = _floats(item, (*place, index), room // len(items)) if index else first
         if row.shape != first.shape:
-            raise _Unfit(f"has the shape {list(row.shape)}, but the first row has {list(first.shape)}", (*place, index))
+            raise _BadArray(
+                f"has the shape {list(row.shape)}, but the first row has {list(first.shape)}", (*place, index)
+            )
         values[index] = row
     return values
 
 
 def _check_size(numbers: int, dimensions: int, place: tuple[int, ...], room: int) -> None:
     if len(place) + dimensions > MAX_DIMENSIONS:
-        raise _Unfit(f"has more than {MAX_DIMENSIONS} dimensions", ())
+        raise _BadArray(f"has more than {MAX_DIMENSIONS} dimensions", ())
     if numbers > room:
-        raise _Unfit(f"has more than the limit of {MAX_NUMBERS:,} numbers", ())
+        raise _BadArray(f"has more than the limit of {MAX_NUMBERS:,} numbers", ())
 
 
 MAX_VALUES = 4096  # In one sweep.
@@ -130,14 +132,16 @@ _MAP_FORMS = "a number, a list of numbers, a [layers, heads] map or a list of su
 
 def parse_taus(given: Any) -> Values:
     """[variants] for plain numbers, or [variants, layers or 1, heads or 1] for maps."""
-    values, source = _read(given, "--tau", _MAP_FORMS, f"{_FORMS}, or a .json or .npy file of maps", _as_sweep)
+    values, source = _read(given, option("tau"), _MAP_FORMS, f"{_FORMS}, or a .json or .npy file of maps", _as_sweep)
     _check_range(values, source, MIN_TAU, MAX_TAU, "a positive number")
     return _counted(values[None] if values.ndim in (0, 2) else values, source)
 
 
 def parse_gains(given: Any, taus: Values) -> list[float]:
     """One for each generated token. None may take one of `taus` out of its limits."""
-    values, source = _read(given, "--tau-gain", _GAIN_FORMS, f"{_GAIN_FORMS}, or a .json or .npy file of one", as_array)
+    values, source = _read(
+        given, option("tau_gain"), _GAIN_FORMS, f"{_GAIN_FORMS}, or a .json or .npy file of one", as_array
+    )
     if values.ndim > 1 or not 0 < values.size <= MAX_GAINS:
         raise InputError(f"{source} must be {_GAIN_FORMS}, with 1 to {MAX_GAINS:,} values")
     _check_range(values, source, -MAX_GAIN, MAX_GAIN, "a number")
@@ -152,36 +156,36 @@ def parse_gains(given: Any, taus: Values) -> list[float]:
 
 
 def _read(
-    given: Any, flag: str, forms: str, text_forms: str, convert: Callable[[Any, str, str], Values]
+    given: Any, name: str, forms: str, text_forms: str, convert: Callable[[Any, str, str], Values]
 ) -> tuple[Values, str]:
     """Numbers from a file, from a flag's text or from Python, and what to call their source in a message."""
     if isinstance(given, os.PathLike) or (isinstance(given, str) and given[-5:].lower().endswith((".json", ".npy"))):
-        if "\0" in (source := f"{flag} file {given}"):
-            raise InputError(f"{flag} {brief(given)} is not the name of a file")
+        if "\0" in (source := f"{name} file {given}"):
+            raise InputError(f"{name} {brief(given)} is not the name of a file")
         return read_array(Path(os.path.expanduser(given)), source, forms), source
-    return _parse_text(given, flag, text_forms) if isinstance(given, str) else convert(given, flag, forms), flag
+    return _parse_text(given, name, text_forms) if isinstance(given, str) else convert(given, name, forms), name
 
 
 def parse_temperatures(given: Any) -> Values:
-    flag = "--temperature"
-    values = _parse_text(given, flag, _FORMS) if isinstance(given, str) else _as_sweep(given, flag, _FORMS)
+    name = option("temperature")
+    values = _parse_text(given, name, _FORMS) if isinstance(given, str) else _as_sweep(given, name, _FORMS)
     if values.ndim > 1:
-        raise InputError(f"{flag} must be {_FORMS}")
-    _check_range(values, flag, 0, MAX_TEMPERATURE, "a number")
-    return _counted(np.atleast_1d(values), flag)
+        raise InputError(f"{name} must be {_FORMS}")
+    _check_range(values, name, 0, MAX_TEMPERATURE, "a number")
+    return _counted(np.atleast_1d(values), name)
 
 
-def _as_sweep(given: Any, flag: str, forms: str) -> Values:
+def _as_sweep(given: Any, name: str, forms: str) -> Values:
     if isinstance(given, list | tuple | range) and len(given[: MAX_VALUES + 1]) > MAX_VALUES:
-        raise InputError(f"{flag} has more than {MAX_VALUES:,} values")
-    return as_array(given, flag, forms)
+        raise InputError(f"{name} has more than {MAX_VALUES:,} values")
+    return as_array(given, name, forms)
 
 
-def _check_range(values: Values, source: str, least: float, most: float, kind: str) -> None:
-    if not (within := (values >= least) & (values <= most)).all():
+def _check_range(values: Values, source: str, minimum: float, maximum: float, kind: str) -> None:
+    if not (within := (values >= minimum) & (values <= maximum)).all():
         place = tuple(map(int, np.unravel_index(np.argmin(within), values.shape)))
         where = at(place) if values.ndim > 1 else ""
-        raise InputError(f"{source}{where} must be {kind} from {least:g} to {most:g}, not {values[place]:g}")
+        raise InputError(f"{source}{where} must be {kind} from {minimum:g} to {maximum:g}, not {values[place]:g}")
 
 
 def _counted(values: Values, source: str) -> Values:
@@ -190,14 +194,14 @@ def _counted(values: Values, source: str) -> Values:
     return values
 
 
-def _parse_text(text: str, flag: str, forms: str) -> Values:
+def _parse_text(text: str, name: str, forms: str) -> Values:
     """In decimal arithmetic, so that a range meets its end and 0.9 + 0.02 is 0.92."""
     if len(text) > _MAX_CHARACTERS:
-        raise InputError(f"{flag} is longer than any list of {MAX_VALUES:,} values, which is the limit")
+        raise InputError(f"{name} is longer than any list of {MAX_VALUES:,} values, which is the limit")
     if comma := re.search(r"(?<![\d.])\d{1,9},0\d{1,9}(?![\d.])", text):
-        raise InputError(f"{flag} has {comma[0]}, but commas separate values; write {comma[0].replace(',', '.')}")
+        raise InputError(f"{name} has {comma[0]}, but commas separate values; write {comma[0].replace(',', '.')}")
     if re.fullmatch(r"0,[2-9]\d*|1,(?:1|[3-9]|\d\d+)", text):  # 0,1 and 1,2 are ordinary lists.
-        warn(f"{flag} {text} is two values, since commas separate them; one is written {text.replace(',', '.')}")
+        warn(f"{name} {text} is two values, since commas separate them; one is written {text.replace(',', '.')}")
     values: list[float] = []
     for part in text.strip().removeprefix("[").removesuffix("]").split(","):
         try:
@@ -205,14 +209,14 @@ def _parse_text(text: str, flag: str, forms: str) -> Values:
         except InvalidOperation:
             numbers = []
         if len(numbers) not in (1, 3) or not all(n.is_finite() and abs(n.adjusted()) < 300 for n in numbers):
-            raise InputError(f"{flag} must be {forms}, not {text[:80]!r}")
+            raise InputError(f"{name} must be {forms}, not {text[:80]!r}")
         first, last, step = numbers if len(numbers) == 3 else (numbers[0], numbers[0], Decimal(1))
         if step <= 0 or last < first:
             raise InputError(
-                f"{flag} {part[:80]} must be FIRST:LAST:STEP with FIRST ≤ LAST and STEP > 0, as in 0.9:1.1:0.02"
+                f"{name} {part[:80]} must be FIRST:LAST:STEP with FIRST ≤ LAST and STEP > 0, as in 0.9:1.1:0.02"
             )
         count = int((last - first) / step) + 1
         if len(values) + count > MAX_VALUES:
-            raise InputError(f"{flag} {text[:80]} has more than {MAX_VALUES:,} values; use a larger step")
+            raise InputError(f"{name} {text[:80]} has more than {MAX_VALUES:,} values; use a larger step")
         values += [float(first + step * index) for index in range(count)]
     return np.array(values)

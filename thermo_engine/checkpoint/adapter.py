@@ -9,7 +9,7 @@ from typing import Any
 
 from thermo_engine.checkpoint.config import flag, one_line, positive, section
 from thermo_engine.checkpoint.source import Source
-from thermo_engine.errors import InputError, warn
+from thermo_engine.errors import InputError, option, warn
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -31,9 +31,7 @@ class Adapter:
     base: str | None  # The Hub id or the folder that it was trained on.
     base_revision: str | None
     alpha: float
-    alpha_patterns: Mapping[
-        re.Pattern[str], float
-    ]  # The first that matches a module's name takes the place of `alpha`.
+    alpha_patterns: Mapping[re.Pattern[str], float]  # The first that matches a module's name replaces `alpha`.
     rank_stabilised: bool
 
     def scale(self, module: str, rank: int) -> float:
@@ -59,7 +57,7 @@ def read_adapter(source: Source) -> Adapter:
             flag(config, "use_rslora"),
         )
     except InputError as error:
-        raise InputError(f"{source.name}, {ADAPTER_CONFIG}: {error}") from None
+        raise error.at(f"{source.name}, {ADAPTER_CONFIG}") from None
 
 
 def warn_of_unused_adapters(source: Source, folder: Path | None) -> None:
@@ -70,7 +68,7 @@ def warn_of_unused_adapters(source: Source, folder: Path | None) -> None:
         others = f" (and {len(places) - 1} more beside it)" if places[1:] else ""
         warn(
             f"the adapter in {places[0]}{others} is not applied; unless the model's weights already include it, "
-            f"give --adapter {places[0]}"
+            f"give {option('adapter', places[0])}"
         )
 
 

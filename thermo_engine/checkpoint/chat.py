@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from thermo_engine.checkpoint.config import one_line
 from thermo_engine.checkpoint.families import Thinking
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 from thermo_engine.limited_process import LimitedProcess
 from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
 
@@ -55,7 +55,9 @@ class ChatTemplate:
             return reply["text"]
         limits = f"it needs more than {TEMPLATE_SECONDS:g} s or {TEMPLATE_BYTES >> 20} MiB"
         cause = one_line(reply["error"]) if reply else limits
-        raise InputError(f"The model's chat template failed ({cause}); change the messages, or use --raw.")
+        raise InputError(
+            f"The model's chat template failed ({cause}); change the messages, or use {option('raw', True)}."
+        )
 
     def thinking(self) -> Thinking:
         """Whether the model thinks. That is optional if `render` can turn it off."""

@@ -236,7 +236,7 @@ def parse_config(config: Mapping[str, Any], name: str) -> ModelConfig:
         config = {**family.defaults, **{k: v for k, v in config.items() if v is not None}}
         parsed = _parse(config, family)
     except InputError as error:
-        raise InputError(f"{name}, config.json: {error}") from None
+        raise error.at(f"{name}, config.json") from None
     if keys := ", ".join(f"`{one_line(key)}`" for key in _unapplied_keys(config)):
         warn(f"{name}, config.json: thermo-engine does not apply {keys}, so its results may differ from other engines'")
     return parsed

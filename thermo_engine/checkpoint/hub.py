@@ -16,7 +16,7 @@ from thermo_engine.checkpoint.adapter import ADAPTER_CONFIG
 from thermo_engine.checkpoint.config import one_line
 from thermo_engine.checkpoint.families import suggest_known
 from thermo_engine.checkpoint.source import Source, files_in
-from thermo_engine.errors import InputError, ThermoError
+from thermo_engine.errors import InputError, ThermoError, option
 
 _CONFIGS = ("config.json", ADAPTER_CONFIG)
 _TIMEOUT_SECONDS = 15
@@ -108,7 +108,9 @@ def _explain(error: BaseException, repo: str, revision: str | None) -> ThermoErr
             f"The Hub is limiting requests (HTTP 429), and {repo} is not fully cached; wait, or run `hf auth login`."
         )
     if isinstance(error, errors.RevisionNotFoundError):
-        return InputError(f"{repo} has no revision {revision!r}; give --revision a branch, tag or commit that exists.")
+        return InputError(
+            f"{repo} has no revision {revision!r}; give {option('revision')} a branch, tag or commit that exists."
+        )
     if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
         return InputError(
             f"{repo!r} is neither a folder nor a model that the Hub will serve{f' (HTTP {status})' if status else ''}; "

@@ -20,7 +20,7 @@ from thermo_engine.checkpoint.families import (
 from thermo_engine.checkpoint.source import Source, find_shards, folder_source, has_shards
 from thermo_engine.checkpoint.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, stand_in_tokenizer
 from thermo_engine.checkpoint.weights import Tensors, Weights
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,9 @@ def open_checkpoint(
     source, lora = given, None if adapter is None else read_adapter(_find_adapter(adapter))
     if _is_only_adapter(given):
         if lora:
-            raise InputError(f"{given.name} is itself an adapter; with --adapter, give the base model as the model.")
+            raise InputError(
+                f"{given.name} is itself an adapter; with {option('adapter')}, give the base model as the model."
+            )
         lora = read_adapter(given)
         source, known = _find_base(lora, random_weights)
     elif not lora and not random_weights:
@@ -98,7 +100,7 @@ def _find_model(
 ) -> tuple[Source, KnownCheckpoint | None]:
     if folder := _as_folder(model):
         if revision is not None:
-            raise InputError(f"{folder} is a folder, which has no revisions; leave out --revision.")
+            raise InputError(f"{folder} is a folder, which has no revisions; leave out {option('revision')}.")
         return folder_source(folder), None
     known = find_known(os.fspath(model))
     if known and random_weights:
@@ -112,7 +114,7 @@ def _find_adapter(adapter: str | os.PathLike[str]) -> Source:
     try:
         return _find_model(adapter, None, random_weights=False)[0]
     except InputError as error:
-        raise InputError(f"--adapter: {error}") from None
+        raise error.at(option("adapter")) from None
 
 
 def _is_only_adapter(source: Source) -> bool:
@@ -121,7 +123,7 @@ def _is_only_adapter(source: Source) -> bool:
 
 def _find_base(adapter: Adapter, random_weights: bool) -> tuple[Source, KnownCheckpoint | None]:
     name = adapter.source.name
-    way_out = f"Give the base as the model, with --adapter {name}."
+    way_out = f"Give the base as the model, with {option('adapter', name)}."
     if not adapter.base:
         raise InputError(f"{name} is an adapter that does not name its base model. {way_out}")
     try:
@@ -131,7 +133,7 @@ def _find_base(adapter: Adapter, random_weights: bool) -> tuple[Source, KnownChe
             raise InputError("It is itself only an adapter.")
     except InputError as error:
         raise InputError(
-            f"{name} is an adapter whose base, '{one_line(adapter.base)}', cannot be used. {error} {way_out}"
+            f"{name} is an adapter whose base, '{one_line(adapter.base)}', cannot be used. {error.template} {way_out}"
         ) from None
     return source, known
 

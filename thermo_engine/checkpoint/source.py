@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from thermo_engine.checkpoint.config import one_line
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 
 MAX_TEXT_BYTES = 256 << 20  # The largest tokenizers have a tenth of that.
 
@@ -83,7 +83,8 @@ def find_shards(source: Source) -> list[str]:
             f"{source.name} has only pickled weights, which can run code when loaded; convert them to safetensors."
         )
     raise InputError(
-        f"{source.name} has no {_SINGLE}; download the weights, or use --random-weights to run its shape alone."
+        f"{source.name} has no {_SINGLE}; download the weights, "
+        f"or use {option('random_weights', True)} to run its shape alone."
     )
 
 

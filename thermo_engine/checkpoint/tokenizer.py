@@ -22,7 +22,7 @@ from thermo_engine.checkpoint.vocabulary import (
     SentencePieceVocabulary,
     Vocabulary,
 )
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
 
 _LONGEST_CHARACTER = 4  # Bytes of UTF-8.
@@ -131,7 +131,9 @@ class Tokenizer:
     def render_chat(self, messages: Messages, *, think: bool | None = None, ending: Ending = "reply") -> str:
         """The text to `encode`, up to where the reply starts. `think=None` leaves the model's own default."""
         if self.template is None:
-            raise InputError("This model has no chat template; use --raw to send the prompt as plain text.")
+            raise InputError(
+                f"This model has no chat template; use {option('raw', True)} to send the prompt as plain text."
+            )
         return self.template.render(messages, think=think, ending=ending)
 
     def end_of_turn_id(self) -> int | None:
@@ -215,7 +217,7 @@ def _vocabulary(source: Source, settings: Mapping[str, Any]) -> Vocabulary:
             return JsonVocabulary(text, listed)
         return SentencePieceVocabulary(path, listed, legacy=settings.get("legacy") is not False)
     except InputError as error:
-        raise InputError(f"{source.name}, {file}: {error}") from None
+        raise error.at(f"{source.name}, {file}") from None
     except ImportError as error:
         raise InputError(f"{source.name} has only {file}; run `pip install sentencepiece` to read it.") from error
     except (KeyboardInterrupt, SystemExit):

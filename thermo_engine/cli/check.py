@@ -8,7 +8,7 @@ from rich.text import Text
 
 from thermo_engine.cli import flags
 from thermo_engine.cli.terminal import print_json, safe, stdout
-from thermo_engine.errors import ThermoError
+from thermo_engine.errors import ThermoError, as_flag
 
 if TYPE_CHECKING:
     from thermo_engine.checkpoint import ModelConfig
@@ -66,13 +66,13 @@ def _check(name: str, device: str, dtype: str, config: "ModelConfig") -> Iterato
         try:
             choice = choose_backend(name, device)
         except ThermoError as error:
-            yield {"backend": name, "unavailable": str(error)}
+            yield {"backend": name, "unavailable": error.spelled(as_flag)}
             return
         try:
             backend = choice.make(getattr(torch, each))
             backend.accept(config)
         except ThermoError as error:
-            yield {"backend": name, "dtype": each, "unavailable": str(error)}
+            yield {"backend": name, "dtype": each, "unavailable": error.spelled(as_flag)}
             continue
         kernels = check_kernels(backend, config)
         invariance = check_invariance(backend, config) if all(finding.passed for finding in kernels) else []

@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from thermo_engine.api.engine import EngineClient
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 from thermo_engine.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, JsonBody, TokenizeBody
 from thermo_engine.server.choices import detokenize, tokenize
 from thermo_engine.server.completion import Completion
@@ -177,13 +177,15 @@ def bind(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
     except (OSError, UnicodeError) as error:
-        raise InputError(f"--host {host} is not an address: {error}") from None
+        raise InputError(f"{option('host', host)} is not an address: {error}") from None
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except OSError as error:
         listener.close()
-        raise InputError(f"cannot listen on {host} port {port}: {error.strerror}; change --port or --host") from None
+        raise InputError(
+            f"cannot listen on {host} port {port}: {error.strerror}; change {option('port')} or {option('host')}"
+        ) from None
     return listener
 
 

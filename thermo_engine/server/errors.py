@@ -1,16 +1,15 @@
 """Errors in OpenAI's shape."""
 
+import json
 import logging
-import re
 from collections.abc import Collection
-from itertools import chain
 from typing import Any
 
-from thermo_engine.errors import InputError, PromptTooLong, SlowReader, ThermoError
+from thermo_engine.errors import InputError, OptionValue, PromptTooLong, SlowReader, ThermoError, as_flag
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
-_FLAG = re.compile(r"(?<![\w-])--?([a-z][a-z-]*)")
+_THINK_FIELD = "chat_template_kwargs.enable_thinking"
 
 
 class ApiError(ThermoError):
@@ -27,7 +26,7 @@ class ApiError(ThermoError):
 
 
 def as_api_error(error: Exception, fields: Collection[str]) -> ApiError:
-    """The engine's messages name flags. A client knows them as `fields`."""
+    """What the client is told of an error. `fields` are those of the request's body."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, SlowReader):
@@ -35,12 +34,19 @@ def as_api_error(error: Exception, fields: Collection[str]) -> ApiError:
     if not isinstance(error, InputError):
         logging.getLogger("uvicorn.error").error("a request failed", exc_info=error)
         return ApiError(500, "the engine failed; the server's log has the cause")
-    message = str(error)
+    params = {name: name for name in fields} | ({"think": _THINK_FIELD} if "messages" in fields else {})
+
+    def as_field(keyword: str, value: OptionValue) -> str:
+        if keyword == "raw":  # A client asks for no chat template by its choice of route.
+            return "/v1/completions"
+        if keyword not in params:  # Only the server's operator can set it.
+            return as_flag(keyword, value)
+        if value is None:
+            return params[keyword]
+        return f"{params[keyword]}={value if isinstance(value, str) and value.isdecimal() else json.dumps(value)}"
+
+    message = error.spelled(as_field)
     if isinstance(error, PromptTooLong):
-        return ApiError(
-            400, message, param="messages" if "messages" in fields else "prompt", code="context_length_exceeded"
-        )
-    named = {flag[0]: name for flag in _FLAG.finditer(message) if (name := flag[1].replace("-", "_")) in fields}
-    keywords = (name for name in re.findall(r"[a-z]+(?:_[a-z]+)+", message) if name in fields)  # Those with no flag.
-    param = next(chain(named.values(), keywords), None)
-    return ApiError(400, _FLAG.sub(lambda flag: named.get(flag[0], flag[0]), message), param=param)
+        param = "messages" if "messages" in fields else "prompt"
+        return ApiError(400, message, param=param, code="context_length_exceeded")
+    return ApiError(400, message, param=next((params[name] for name in error.options if name in params), None))
