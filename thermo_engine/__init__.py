@@ -11,8 +11,8 @@ from thermo_engine.errors import InputError, ThermoError
 if TYPE_CHECKING:
     from thermo_engine.analysis.analyze import analyze
     from thermo_engine.api.engine import Engine
+    from thermo_engine.api.launcher import Stream
     from thermo_engine.api.results import Piece, Result, Trace
-    from thermo_engine.api.stream import Stream
     from thermo_engine.evaluation.analyses import Analysis
     from thermo_engine.evaluation.evaluate import evaluate
     from thermo_engine.evaluation.report import Report
@@ -44,7 +44,7 @@ _HOMES = {
     "Piece": "api.results",
     "Report": "evaluation.report",
     "Result": "api.results",
-    "Stream": "api.stream",
+    "Stream": "api.launcher",
     "Trace": "api.results",
     "Vote": "voting",
     "analyze": "analysis.analyze",

@@ -23,8 +23,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from thermo_engine import Engine, Result
 from thermo_engine.api.job import Job, make_jobs
+from thermo_engine.api.launcher import Stream
 from thermo_engine.api.options import Options
-from thermo_engine.api.stream import Stream
 from thermo_engine.engine.core import EngineCore, Inbox
 
 PAGE_BYTES = 16 * 3 * 2 * 2 * 64 * 2

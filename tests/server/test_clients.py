@@ -19,7 +19,7 @@ from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.engine import EngineClient
 from thermo_engine.server import app, completion
 from thermo_engine.server import response as responding
-from thermo_engine.server.choices import AnswerUnwrapper
+from thermo_engine.thinking import AnswerUnwrapper
 
 IDS = {"return_token_ids": True}
 USER = {"role": "user", "content": "Hi"}
@@ -99,6 +99,16 @@ def test_a_default_schedule_is_reported_and_a_default_minimum_yields_to_a_short_
     assert (reply.settings["tau_until"], reply.usage.completion_tokens) == (2, 3)
 
 
+@pytest.mark.parametrize(("field", "default"), [("tau_until", 0), ("tau_gain", [0]), ("tau_gate", 1000.0)])
+def test_false_clears_a_default_schedule_and_null_keeps_it(engine, field, default):
+    usual = {"seed": 0, "max_tokens": 24, "temperature": 0}
+    with serving(engine, defaults={"tau": 4, field: default}) as served:
+        cleared, kept = (served.chat(extra=usual | IDS | {field: value}) for value in (False, None))
+    with_tau, without = (engine.generate("Hi", tau=tau, **usual).traces[0].token_ids for tau in (4, 1))
+    assert cleared.choices[0].token_ids == with_tau != without == kept.choices[0].token_ids
+    assert (field in cleared.settings, kept.settings[field]) == (False, default)
+
+
 def test_in_a_chat_stop_strings_apply_only_after_the_thinking(served, monkeypatch):
     script_replies(monkeypatch, lambda _: "<think>\nAdd. Check: 42.\n</think>\n\nIt is 42. Check: done")
     assert both_ways(served, stop=["Check:", "\n\n"]) == ("Add. Check: 42.", "It is 42. ")
@@ -110,6 +120,14 @@ def test_only_hunyuans_answer_tags_are_dropped(tiny, served, monkeypatch):
     with EngineClient(tiny("hunyuan"), EngineConfig(device="cpu", threads=1)) as engine, serving(engine) as hunyuan:
         assert both_ways(hunyuan) == ("Hm.", "1 < 2\n\nYes")
     assert both_ways(served) == ("Hm.", "<answer>\n1 < 2\n\nYes\n</answer>")
+
+
+@pytest.mark.parametrize(("opening", "thinking"), [("<think>\nHm.\n</think>\n", "Hm."), ("", None)])
+def test_the_line_break_after_hunyuans_answer_tag_is_no_stop_string(tiny, served, monkeypatch, opening, thinking):
+    script_replies(monkeypatch, lambda _: f"{opening}<answer>\nIt is 4.\nMore\n</answer>")
+    with EngineClient(tiny("hunyuan"), EngineConfig(device="cpu", threads=1)) as engine, serving(engine) as hunyuan:
+        assert both_ways(hunyuan, stop="\n") == (thinking, "It is 4.")
+    assert both_ways(served, stop="\n") == (thinking, "<answer>")
 
 
 @given(st.lists(st.sampled_from(["<answer>", "</answer>", "<", "/", "answer>", "</ans", "wer>", "\n", "a"])))

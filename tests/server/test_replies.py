@@ -18,7 +18,7 @@ from tests.tiny import load_reference
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.engine import EngineClient
 from thermo_engine.server import response as responding
-from thermo_engine.server.choices import ThinkingSplitter
+from thermo_engine.thinking import ThinkingSplitter
 
 IDS = {"return_token_ids": True}
 PROMPT = [7, 90, 200, 31, 44, 120, 9]
@@ -187,7 +187,8 @@ def test_a_silent_vote_keeps_its_stream_alive(served, monkeypatch):
 def test_tokens_that_come_close_together_share_a_chunk(served, monkeypatch, seconds, sizes):
     monkeypatch.setattr(responding, "CHUNK_SECONDS", seconds)
     monkeypatch.setattr(responding, "SECONDS_PER_REQUEST", 0)
-    chunks = served.complete(max_tokens=9, stream=True, extra=IDS | {"ignore_eos": True})
+    one_token_a_step = {"ignore_eos": True, "speculate": "off"}
+    chunks = served.complete(max_tokens=9, stream=True, extra=IDS | one_token_a_step)
     assert [len(chunk.choices[0].token_ids) for chunk in chunks] == sizes
 
 

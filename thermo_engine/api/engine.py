@@ -16,11 +16,10 @@ import torch
 from thermo_engine.answers import Equivalence
 from thermo_engine.api.config import Capacity, EngineConfig
 from thermo_engine.api.job import Job, Prompt, checked_token_ids, make_jobs, reseed_repeats
-from thermo_engine.api.launcher import SweepLauncher, SweepState, busy_traces
+from thermo_engine.api.launcher import Stream, SweepLauncher, SweepState, busy_traces
 from thermo_engine.api.options import ATTENTION_TOP, GenerateKeywords, Options, ScoreKeywords, check_names
 from thermo_engine.api.results import Piece, Result
 from thermo_engine.api.scoring import Scorer, scores_in, scoring_job
-from thermo_engine.api.stream import Stream
 from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.engine.core import EngineCore
 from thermo_engine.engine.decoder import Decoder

@@ -52,7 +52,8 @@ class Job:
     # By a trace's index: the tokens that its reply begins with. They are computed together, in place of being drawn.
     replies_so_far: Mapping[int, Sequence[int]] = field(default_factory=dict)
     stops_after_thinking: bool = False  # Whether stop strings are looked for only outside the thinking.
-    override: str = ""  # Its own options as text, if it has any.
+    wraps_answer: bool = False  # Whether the model's opening answer tag counts as thinking for that purpose.
+    override: str = ""  # The repr of its `overrides`, which tells it from another job with the same prompt.
 
     @property
     def start(self) -> int:

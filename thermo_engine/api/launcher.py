@@ -1,11 +1,12 @@
-"""Gives the engine the traces that the votes still need, and cancels those that cannot matter.
+"""Runs a call's jobs: launches the traces that the votes still need, and cancels those that cannot matter.
 
 All of it runs in the caller's thread, so text and votes never hold up a step.
 """
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import chain
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from thermo_engine.engine.sequence import Request, Sequence
 from thermo_engine.voting import VoteTracker, checked_weight, confidence_weight
 
 MIN_BUSY_TRACES = 12  # With fewer at once, a close vote waits for one round of traces after another.
-_STOP_STRING_SECONDS = 0.025  # A trace runs on past its stop string until its caller has seen that, so not for long.
+_STOP_STRING_SECONDS = 0.025  # A trace runs on until its caller has seen the stop string, so the caller looks often.
 
 # The options that a result repeats, so that it can be made again. Its traces state their own τ and temperature.
 _REPORTED = """seed tau_from n top_p top_k min_p repetition_penalty ignore_eos paired raw system think thinking_budget
@@ -50,10 +51,10 @@ class SweepState:
         # With no early stop, the traces of a variant launch together, which lets them share rows.
         stops_early = self._tracker and options.early_stop != "off"
         self._unlaunched = deque(self._tracker.order if self._tracker and stops_early else range(len(self._samples)))
-        self._launched: list[int] = []  # In order, less any at the end that have been cancelled.
+        self._launched: list[int] = []  # In launch order. `needless` takes cancelled traces off its end.
         self._longest = 0
         self._ended: dict[int, Trace] = {}
-        self.running: dict[int, TraceBuilder] = {}  # Until the engine has given each back.
+        self.running: dict[int, TraceBuilder] = {}  # By index. A cancelled trace stays until the engine ends it.
 
     @property
     def done(self) -> bool:
@@ -185,7 +186,7 @@ class SweepLauncher:
         """Yields the pieces that arrived together, and each result. After the first, pieces wait `pace()` seconds."""
         self._with_pieces = with_pieces
         try:
-            self._steer(())
+            self._launch_and_cancel(())
             while self._unreported:
                 if pace:
                     self.inbox.interval = min(pace(), _STOP_STRING_SECONDS) if self._has_stop_strings else pace()
@@ -202,7 +203,7 @@ class SweepLauncher:
         return [event for events in self.run(with_pieces=False) for event in events if isinstance(event, Result)]
 
     def cancel(self) -> None:
-        """From any thread, or a signal handler."""
+        """Ends all the traces. Any thread may call it, and so may a signal handler."""
         self._cancelled = True
         self.inbox.put([])
 
@@ -217,7 +218,7 @@ class SweepLauncher:
             if stopped or output.finished:
                 changed[state] = None
         if changed or not outputs:
-            self._steer(changed)
+            self._launch_and_cancel(changed)
         return pieces
 
     def _next_done(self) -> SweepState | None:
@@ -229,7 +230,7 @@ class SweepLauncher:
                 break
         return None
 
-    def _steer(self, changed: Iterable[SweepState]) -> None:
+    def _launch_and_cancel(self, changed: Iterable[SweepState]) -> None:
         """Cancels what cannot matter, and launches what is needed, then new prompts, then what may be needed."""
         if self._cancelled:
             self._give_up()
@@ -237,7 +238,7 @@ class SweepLauncher:
             self._core.cancel(state.needless())
             self._launch(state)
             if state.done:
-                state.request.ngrams = None  # Its result may have long to wait for its turn.
+                state.request.ngrams = None  # Free the drafter's table now: the result may wait long for its turn.
         self._open = {request: state for request, state in self._open.items() if not state.done}
 
         running = sum(len(state.running) for state in self._open.values())
@@ -262,3 +263,35 @@ class SweepLauncher:
     def _give_up(self) -> None:
         self._jobs.clear()
         self._core.cancel(sequence for state in self._open.values() for sequence in state.give_up())
+
+
+class Stream:
+    """An iterator over each `Piece` as it is made, and each prompt's `Result` in the order of the prompts.
+
+    Leaving its `with` block, closing it or dropping it stops its traces.
+    """
+
+    def __init__(self, launcher: SweepLauncher) -> None:
+        self._launcher = launcher
+        self._deliveries = launcher.run()
+        self._events: Iterator[Piece | Result] = chain.from_iterable(self._deliveries)
+
+    def cancel(self) -> None:
+        """Ends the traces, and lets the iteration go on to results with what there is. Safe in a signal handler."""
+        self._launcher.cancel()
+
+    def close(self) -> None:
+        self._deliveries.close()
+        self._events = chain()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Piece | Result:
+        return next(self._events)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

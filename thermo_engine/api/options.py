@@ -79,6 +79,7 @@ class GenerateKeywords(ScoreKeywords, total=False):
 
 
 OPTION_NAMES = list(GenerateKeywords.__annotations__)
+SCHEDULE_OPTIONS = ("tau_until", "tau_gain", "tau_gate")  # They make τ change over a trace.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 class Trace:
     """One sample of one variant. The lists of measures have one number per token, and are None unless asked for."""
 
-    tau: float  # A map's mean.
+    tau: float  # For a map of τ, its mean.
     temperature: float
     sample: int
     text: str
@@ -40,7 +40,7 @@ class Usage:
     generated_tokens: int
     # These two depend on what else the engine was doing, so results that differ only in them are equal.
     drafted_tokens: int = field(default=0, compare=False)
-    accepted_tokens: int = field(default=0, compare=False)  # The drafts that stood. Each saved its trace a step.
+    accepted_tokens: int = field(default=0, compare=False)  # The drafts that were right. Each saved its trace a step.
 
 
 class Settings(dict[str, Any]):
@@ -86,7 +86,7 @@ class Result:
 class Piece:
     """What one step added to one trace. A trace's pieces join to its text and its token ids."""
 
-    id: str  # The prompt's.
+    id: str  # The prompt's id.
     index: int  # The trace's place in `Result.traces`.
     text: str
     token_id: int | None  # None if the trace ended without one.

@@ -89,7 +89,8 @@ def _floats(given: Any, place: tuple[int, ...], room: int) -> Values:
         )
     if values.dtype.kind != "f" or values.itemsize != 4:
         return np.array(values, np.float64)
-    # Through its shortest decimal form, a float32 0.9 becomes 0.9 rather than 0.89999998. That is slow, and wide.
+    # Through its shortest decimal form, a float32 0.9 becomes 0.9 rather than 0.89999998.
+    # Text is slow and takes much memory, so each distinct value is converted once, and a part at a time.
     distinct, indices = np.unique(values, return_inverse=True)
     parts = np.array_split(distinct, distinct.size // 65536 + 1)
     decimals: Values = np.concatenate([part.astype(str).astype(np.float64) for part in parts])[indices.ravel()]
@@ -138,7 +139,7 @@ def parse_taus(given: Any) -> Values:
 
 
 def parse_gains(given: Any, taus: Values) -> list[float]:
-    """One for each generated token. None may take one of `taus` out of its limits."""
+    """A gain for each generated token. A gain that would take one of `taus` out of its limits is refused."""
     values, source = _read(
         given, option("tau_gain"), _GAIN_FORMS, f"{_GAIN_FORMS}, or a .json or .npy file of one", as_array
     )
@@ -195,7 +196,7 @@ def _counted(values: Values, source: str) -> Values:
 
 
 def _parse_text(text: str, name: str, forms: str) -> Values:
-    """In decimal arithmetic, so that a range meets its end and 0.9 + 0.02 is 0.92."""
+    """Ranges are counted out in decimal arithmetic, so that a range meets its end and 0.9 + 0.02 is 0.92."""
     if len(text) > _MAX_CHARACTERS:
         raise InputError(f"{name} is longer than any list of {MAX_VALUES:,} values, which is the limit")
     if comma := re.search(r"(?<![\d.])\d{1,9},0\d{1,9}(?![\d.])", text):

@@ -5,7 +5,7 @@ from thermo_engine.api.job import Job, Variant
 from thermo_engine.api.results import Piece, Trace
 from thermo_engine.checkpoint import TextStream, Tokenizer
 from thermo_engine.engine.sequence import FinishReason, Sequence, Tokens
-from thermo_engine.thinking import THINK_CLOSE, is_thinking
+from thermo_engine.thinking import THINK_CLOSE, AnswerFinder, is_thinking
 
 # The places in a token's measures, as the engine sends them.
 LOGPROB, DECODING_ENTROPY, ATTENTION_ENTROPY, FIRST_TOP = range(4)
@@ -19,7 +19,7 @@ class Detokenizer:
         self._stream, self._stops, self._stop_ids = stream, tuple(job.options.stop), stop_ids
         self._held = ""  # The end of the text, while it may be the start of a stop string.
         self._too_early = job.options.min_tokens  # How many more tokens cannot complete a stop string.
-        self._thinking = _Thinking(job.starts_in_thinking) if job.stops_after_thinking else None
+        self._finder = AnswerFinder(job.starts_in_thinking, job.wraps_answer) if job.stops_after_thinking else None
 
     def add(self, tokens: list[int], last: bool) -> str:
         """Returns the text that is now certain. To know which token completes a stop string, add one at a time."""
@@ -27,10 +27,10 @@ class Detokenizer:
         if not self._stops:
             return text
         self._too_early -= len(tokens)
-        if not (thinking := self._thinking.read(text) if self._thinking else 0):
+        if not (start := self._finder.push(text) if self._finder else 0):
             return self._cut(text, last)
-        before, self._held = self._held + text[:thinking], ""
-        return before + self._cut(text[thinking:], last)
+        before, self._held = self._held + text[:start], ""
+        return before + self._cut(text[start:], last)
 
     def _cut(self, new: str, last: bool) -> str:
         text = self._held + new
@@ -42,28 +42,6 @@ class Detokenizer:
         certain = len(text) if last else next(starts, len(text))
         self._held = text[certain:]
         return text[:certain]
-
-
-class _Thinking:
-    """Follows a growing text in and out of its thinking. The white space after the closing tag counts as thinking."""
-
-    def __init__(self, inside: bool) -> None:
-        self._inside, self._just_closed, self._recent = inside, False, ""
-
-    def read(self, text: str) -> int:
-        """Returns how much of the start of this new text is thinking."""
-        seen, start = self._recent + text, 0
-        self._inside = is_thinking(seen, self._inside)
-        if (closed := seen.rfind(THINK_CLOSE)) >= 0:
-            self._just_closed, start = True, closed + len(THINK_CLOSE) - len(self._recent)
-        self._recent = "" if closed >= 0 and not self._inside else seen[1 - len(THINK_CLOSE) :]
-        if self._inside:
-            return len(text)
-        if not self._just_closed:
-            return 0
-        rest = text[start:].lstrip()
-        self._just_closed = not rest
-        return len(text) - len(rest)
 
 
 class ThinkingEnd:

@@ -1,4 +1,4 @@
-"""Renders chat messages through a checkpoint's template. That is a foreign program, so it runs confined."""
+"""Renders chat messages through a checkpoint's template. A template is untrusted code, so it runs under limits."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,7 @@ class ChatTemplate:
         self._text = text
         self._empty_thinking = empty_thinking
         self._special_tokens = special_tokens
-        self._runs_away = False  # Even on the probe, so that it is not waited for again.
+        self._runs_away = False  # Set once it has hit a limit on a trivial chat, so that no later call waits for it.
 
     def render(self, messages: Messages, *, think: bool | None, ending: Ending = "reply") -> str:
         checked = _checked(messages)
@@ -92,7 +92,7 @@ class ChatTemplate:
     def _thinking_in_prompt(self) -> Thinking:
         """Judged by what it writes: templates of models that never think also mention the tags."""
         on, off = self._probe(think=True), self._probe(think=False)
-        if on != off and "think>" in on + off:
+        if on != off and any(tag in on + off for tag in (THINK_OPEN, THINK_CLOSE)):
             return "optional"
         return "always" if on.rstrip().endswith(THINK_OPEN) else "never"
 
@@ -117,7 +117,7 @@ class ChatTemplate:
         return self._probe([*_PROBE, *turns], think=None)
 
     def _probe(self, messages: Messages = _PROBE, /, *, think: bool | None, **tokens: str) -> str:
-        """Empty if it fails: a broken template must not stand in the way of raw prompts."""
+        """Renders a trial chat. A failure gives empty text, since a broken template must not stop raw prompts."""
         reply = self._ask(messages, think, **tokens)
         self._runs_away = reply is None
         return reply.get("text", "") if reply else ""

@@ -44,7 +44,7 @@ def section(table: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 
 def one_line(value: object) -> str:
-    """Foreign text made fit for a message: short, and free of line breaks and terminal controls."""
+    """A file's or a library's text, as a message can show it: short, and free of line breaks and terminal controls."""
     return " ".join("".join(char if char.isprintable() else " " for char in str(value)[:200]).split()).rstrip(".")
 
 
@@ -75,7 +75,7 @@ _KEYS_BY_KIND = {
 
 @dataclass(frozen=True)
 class Rope:
-    """Element i turns with element i + head_dim/2, by the angle position × inverse_frequencies[i]."""
+    """A rotary embedding: element i turns with element i + head_dim/2, by position × inverse_frequencies[i]."""
 
     inverse_frequencies: tuple[float, ...]
     attention_factor: float = 1.0  # Multiplies cos and sin.

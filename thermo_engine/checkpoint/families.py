@@ -12,7 +12,9 @@ Thinking = Literal["never", "optional", "always"]
 
 
 @dataclass(frozen=True)
-class QKNorm:
+class QKNormLayout:
+    """Where a family normalises its queries and keys, its names for those tensors, and the config key for it."""
+
     order: Literal["before_rope", "after_rope"]
     tensors: Sequence[str]
     switch: str | None = None
@@ -20,6 +22,8 @@ class QKNorm:
 
 @dataclass(frozen=True)
 class KnownCheckpoint:
+    """A published model that has an alias. Its config is stored here, so random weights need no download."""
+
     id: str
     aliases: Sequence[str]
     thinking: Thinking
@@ -34,16 +38,17 @@ class Family:
     model_type: str
     defaults: Mapping[str, Any]
     checkpoints: Sequence[KnownCheckpoint]
-    qk_norm: QKNorm | None
+    qk_norm: QKNormLayout | None
     biases: Mapping[str, Sequence[str]] = field(default_factory=dict)
     head_dim_keys: Sequence[str] = ("head_dim",)
     rope_alpha: bool = False
     empty_thinking: str | None = None
+    wraps_answer: bool = False
 
 
 def parse_family(name: str, text: str) -> Family:
     table = tomllib.loads(text)
-    qk_norm = QKNorm(**table.pop("qk_norm")) if "qk_norm" in table else None
+    qk_norm = QKNormLayout(**table.pop("qk_norm")) if "qk_norm" in table else None
     checkpoints = [
         KnownCheckpoint(**entry | {"config": entry["config"] | {"model_type": table["model_type"]}})
         for entry in table.pop("checkpoints", [])

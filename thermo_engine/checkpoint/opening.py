@@ -41,6 +41,11 @@ class Checkpoint:
     def thinks(self) -> bool:
         return self.thinking != "never"
 
+    @property
+    def wraps_answer(self) -> bool:
+        """Whether the model writes tags around every answer, unasked."""
+        return family_named(self.config.family).wraps_answer
+
     @cached_property
     def weights(self) -> Weights:
         """The first use downloads the weights and checks every tensor's shape."""

@@ -1,4 +1,4 @@
-"""The confined program that runs chat templates: in Jinja's sandbox, and with transformers' conventions."""
+"""Renders chat templates inside a limited process: in Jinja's sandbox, and with transformers' conventions."""
 
 import json
 from datetime import datetime

@@ -16,6 +16,8 @@ MAX_TEXT_BYTES = 256 << 20  # The largest tokenizers have a tenth of that.
 
 @dataclass(frozen=True)
 class Source:
+    """The files of one checkpoint or adapter, in a folder or on the Hub."""
+
     name: str
     revision: str | None
     files: frozenset[str]  # The names at the top level.

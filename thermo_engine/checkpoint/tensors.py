@@ -25,6 +25,8 @@ _COMPARED_AT_ONCE = 2**22  # Elements.
 
 
 class _Entry(NamedTuple):
+    """Where one stored tensor is, with the dtype and shape that its file's header gives."""
+
     shard: str
     key: str
     dtype: str
@@ -32,6 +34,8 @@ class _Entry(NamedTuple):
 
 
 class StoredTensors:
+    """Reads tensors from safetensors files, once their names, shapes and dtypes have been checked."""
+
     def __init__(self, source: Source, shards: Sequence[str], config: ModelConfig) -> None:
         self._source, self._config = source, config
         self._paths = {shard: source.fetch(shard) for shard in shards}
@@ -109,7 +113,7 @@ _RMS_OF_TWO_OCTAVES = 2.41
 
 
 class RandomTensors:
-    """A tensor's values depend only on its name and shape."""
+    """Makes up tensors of the model's shapes. A tensor's values depend only on its name and shape."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.dtype = torch.bfloat16
@@ -141,7 +145,10 @@ _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:(?P<linear>[AB])\.weight|embeddin
 
 
 class MergedTensors:
-    """The sums are float32, since rounding them to the base's 16 bits would lose much of a small update."""
+    """A base model's tensors with a LoRA adapter's updates added.
+
+    The sums are float32, since rounding them to the base's 16 bits would lose much of a small update.
+    """
 
     def __init__(self, base: Tensors, adapter: Adapter, config: ModelConfig) -> None:
         self.dtype = torch.float32

@@ -23,7 +23,7 @@ from thermo_engine.checkpoint.vocabulary import (
     Vocabulary,
 )
 from thermo_engine.errors import InputError, option
-from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
+from thermo_engine.thinking import ANSWER_CLOSE, ANSWER_OPEN, THINK_CLOSE, THINK_OPEN
 
 _LONGEST_CHARACTER = 4  # Bytes of UTF-8.
 
@@ -44,8 +44,8 @@ class TextStream:
                 break
         # SentencePiece puts a space before the whole text. After any other text, a leading space is a real one.
         self._drop_space = dummy_space and not tail
-        self._held = b""
-        self._decode(tail)
+        self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
+        self._decode(tail)  # The prompt may end inside a character, which the reply then completes.
 
     def push(self, token_id: int) -> str:
         return self.extend([token_id])
@@ -57,15 +57,9 @@ class TextStream:
             data, self._drop_space = data.removeprefix(b" "), False
         return self._decode(data)
 
-    def _decode(self, piece: bytes) -> str:
-        data = self._held + piece
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self._held = data[used:]
-        return text
-
 
 # Answers are read by these, so they stay in the text even where a checkpoint marks them special.
-_THINKING_TAGS = (THINK_OPEN, THINK_CLOSE, "<answer>", "</answer>")
+_THINKING_TAGS = (THINK_OPEN, THINK_CLOSE, ANSWER_OPEN, ANSWER_CLOSE)
 
 
 class Tokenizer:
@@ -80,7 +74,7 @@ class Tokenizer:
         add_bos: bool,
         size: int,
     ) -> None:
-        """`special_tokens` maps `bos_token` and its kin to their text. `size` is the model's number of ids."""
+        """`special_tokens` maps `bos_token` and the like to their text. `size` is the model's number of ids."""
         named = {key: vocabulary.find(text) for key, text in special_tokens.items()}
         bos = named.get("bos_token")
         self.bos_id = (vocabulary.default_bos if bos is None else bos) if add_bos else None

@@ -23,11 +23,15 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 
 
 class AddedToken(NamedTuple):
+    """A token that is matched whole in a text. A special one is left out of replies."""
+
     text: str
     special: bool
 
 
 class Vocabulary(Protocol):
+    """What `Tokenizer` needs of a vocabulary, whichever library reads its file."""
+
     added: dict[int, AddedToken]  # The tokens that are matched whole in a text.
     default_bos: int | None  # What its own library puts before a text.
     dummy_space: bool  # Whether encoding puts a space before a text, for decoding to take away.
@@ -41,6 +45,8 @@ class Vocabulary(Protocol):
 
 
 class JsonVocabulary:
+    """The vocabulary of a `tokenizer.json`, read by the `tokenizers` library."""
+
     def __init__(self, text: str, listed: Mapping[int, AddedToken]) -> None:
         self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(text)
         tokenizer.no_truncation()
@@ -69,6 +75,8 @@ class JsonVocabulary:
 
 
 class SentencePieceVocabulary:
+    """The vocabulary of a `tokenizer.model`, with the added tokens that are listed beside it."""
+
     def __init__(self, path: Path, listed: Mapping[int, AddedToken], *, legacy: bool) -> None:
         from sentencepiece import SentencePieceProcessor
 

@@ -19,12 +19,16 @@ FINAL_NORM = "model.norm.weight"
 
 
 class Linear(NamedTuple):
+    """The weight of one linear layer, and its bias if it has one."""
+
     weight: Tensor  # [out, in]
     bias: Tensor | None  # [out]
 
 
 @dataclass(frozen=True)
 class LayerWeights:
+    """The tensors of one decoder layer, by their role."""
+
     attention_norm: Tensor  # [hidden]
     mlp_norm: Tensor  # [hidden]
     q_norm: Tensor | None  # [head_dim]
@@ -39,7 +43,7 @@ class LayerWeights:
 
 
 class Tensors(Protocol):
-    """Holds every tensor of `tensor_shapes`, but for the head when `tied`."""
+    """Reads a model's tensors by name. It has all of `tensor_shapes`, but may lack the head when `tied`."""
 
     dtype: torch.dtype
 
@@ -66,7 +70,7 @@ class _UpdatedTensors:
 
 
 class Weights:
-    """Every tensor is contiguous, on the CPU, in the dtype it was stored in, and the caller's own."""
+    """Reads a model's tensors by role. Each is a new, contiguous CPU tensor in the dtype that it was stored in."""
 
     def __init__(self, config: ModelConfig, tensors: Tensors) -> None:
         self.dtype = tensors.dtype

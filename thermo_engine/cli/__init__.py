@@ -19,7 +19,7 @@ from thermo_engine.errors import InputError, Message, ThermoError, as_flag
 
 
 class _Commands(TyperGroup):
-    """Typer's own errors repeat what was typed, which may be a pasted prompt with control characters in it."""
+    """The group of commands. It escapes control characters in Typer's errors, which repeat what was typed."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         with _made_safe():

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 ANALYSIS = "Analysis"
 
 
-@flags.with_setup
+@flags.with_engine_flags
 def analyze(
     context: typer.Context,
     kind: Annotated[Literal["entropy", "quality", "cts", "fork"], typer.Argument(help="Which analysis.")],

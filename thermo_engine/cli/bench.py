@@ -19,7 +19,7 @@ _SPEEDS = {
 }
 
 
-@flags.with_setup
+@flags.with_engine_flags
 def bench(
     context: typer.Context,
     model: flags.ModelFlag = flags.DEFAULT_MODEL,

@@ -104,6 +104,8 @@ _TAIL = 300  # Characters kept of each trace's end.
 
 @dataclass
 class _Row:
+    """The progress of one variant's traces, which is one line of the live table."""
+
     tokens: int = 0
     ended: int = 0
     answer: str | None = None

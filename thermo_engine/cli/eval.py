@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 PROBLEMS = "Problems"
 
 
-@flags.with_setup
+@flags.with_engine_flags
 def evaluate(
     context: typer.Context,
     benchmark: Annotated[

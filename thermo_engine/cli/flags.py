@@ -1,4 +1,4 @@
-"""The options that several commands share. Their defaults are those of `Engine`, `Options` and `VoteRule`."""
+"""The options that several commands share. Their defaults are those of `EngineConfig` and `Options`."""
 
 import functools
 import inspect
@@ -10,6 +10,8 @@ import typer
 
 from thermo_engine.answers import Task
 from thermo_engine.api.config import EngineConfig, Speculate
+from thermo_engine.api.job import MAX_TOKENS, MAX_TOKENS_THINKING
+from thermo_engine.api.options import VoteChoice
 from thermo_engine.voting import EarlyStop
 
 MODEL, SWEEP, SAMPLING, PROMPT, VOTING = "Model", "Sweep", "Sampling", "Prompt", "Voting"
@@ -71,7 +73,8 @@ PresencePenaltyFlag = Annotated[float, flag(SAMPLING, "Taken from the logit of e
 FrequencyPenaltyFlag = Annotated[float, flag(SAMPLING, "Taken from a token's logit for each time it is in the reply.")]
 MinTokensFlag = Annotated[int, flag(SAMPLING, "No end token or stop text ends a trace within this many tokens.")]
 MaxTokensFlag = Annotated[
-    int | None, flag(SAMPLING, "The longest a trace may be.", show_default="1024, or 32768 when thinking")
+    int | None,
+    flag(SAMPLING, "The longest a trace may be.", show_default=f"{MAX_TOKENS}, or {MAX_TOKENS_THINKING} when thinking"),
 ]
 StopFlag = Annotated[list[str] | None, flag(SAMPLING, "End a trace before this text. May be repeated.")]
 
@@ -82,7 +85,7 @@ ThinkingBudgetFlag = Annotated[int | None, flag(PROMPT, "Close the thinking afte
 
 TaskFlag = Annotated[Task, flag(VOTING, "How answers are read from a trace.", "--task")]
 VoteFlag = Annotated[
-    Literal["difficulty", "majority", "confidence", "none"],
+    VoteChoice,
     flag(VOTING, "How the traces choose one answer. confidence weighs each by exp(mean log-probability).", "--vote"),
 ]
 ThetaFlag = Annotated[
@@ -116,7 +119,7 @@ ColumnFlag = Annotated[
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 
-_SETUP_FLAGS = {
+_ENGINE_FLAGS = {
     "revision": RevisionFlag,
     "device": DeviceFlag,
     "backend": BackendFlag,
@@ -128,18 +131,18 @@ _SETUP_FLAGS = {
 }
 
 
-def with_setup(command: Callable[..., None]) -> Callable[..., None]:
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the flags of `EngineConfig` after a command's `model`. The command reads them with `given`."""
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        command(**{name: value for name, value in arguments.items() if name not in _SETUP_FLAGS})
+        command(**{name: value for name, value in arguments.items() if name not in _ENGINE_FLAGS})
 
     own = list(inspect.signature(command).parameters.values())
     at = 1 + [parameter.name for parameter in own].index("model")
     added = [
         own[at - 1].replace(name=n, annotation=kind, default=getattr(EngineConfig, n))
-        for n, kind in _SETUP_FLAGS.items()
+        for n, kind in _ENGINE_FLAGS.items()
     ]
     run.__signature__ = inspect.Signature([*own[:at], *added, *own[at:]])  # type: ignore[attr-defined]
     return run

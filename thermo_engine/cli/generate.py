@@ -1,23 +1,35 @@
-"""`thermo-engine generate`: its flags, and the checks that come before a model is loaded."""
+"""`thermo-engine generate`: its flags, the checks that come before a model is loaded, and the run."""
 
-from contextlib import closing
+import sys
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from thermo_engine.api.config import EngineConfig
+from thermo_engine.api.job import Job, make_jobs, reseed_repeats
+from thermo_engine.api.options import Options, warn_of_option_columns
+from thermo_engine.api.results import Piece, Result
 from thermo_engine.cli import flags
+from thermo_engine.cli.display import LiveProgress, print_result
 from thermo_engine.cli.flags import PROMPT, SAMPLING, flag
-from thermo_engine.cli.terminal import sigterm_interrupts
-from thermo_engine.errors import InputError
+from thermo_engine.cli.result_file import ResultFile, StoredResults, is_stream, stored_settings
+from thermo_engine.cli.terminal import discard, note, on_interrupt, print_json, print_warning, sigterm_interrupts
+from thermo_engine.errors import InputError, ThermoError
 from thermo_engine.outputs import check_output
 from thermo_engine.readers import PromptRow, implied_task, read_prompts, read_text, refuse_column_flags
-from thermo_engine.voting import VoteRule
+from thermo_engine.workers import open_engines
+
+if TYPE_CHECKING:
+    from thermo_engine.api.engine import EngineClient
+    from thermo_engine.workers.pool import WorkerPool
 
 
-@flags.with_setup
+@flags.with_engine_flags
 def generate(
     context: typer.Context,
     prompt: Annotated[str | None, typer.Argument(help="Sent as typed; - reads standard input.")] = None,
@@ -33,23 +45,23 @@ def generate(
     model: flags.ModelFlag = flags.DEFAULT_MODEL,
     workers: flags.WorkersFlag = None,
     ray_address: flags.RayAddressFlag = None,
-    tau: flags.TauFlag = "0.9:1.1:0.02",
-    tau_from: flags.TauFromFlag = "decode",
+    tau: flags.TauFlag = Options.tau,
+    tau_from: flags.TauFromFlag = str(Options.tau_from),
     tau_until: flags.TauUntilFlag = None,
     tau_gain: flags.TauGainFlag = None,
     tau_gate: flags.TauGateFlag = None,
-    n: flags.SamplesFlag = 1,
+    n: flags.SamplesFlag = Options.n,
     seed: flags.SeedFlag = None,
     paired: flags.PairedFlag = False,
-    temperature: flags.TemperatureFlag = "0.8",
-    top_p: flags.TopPFlag = 0.95,
-    top_k: flags.TopKFlag = 0,
-    min_p: flags.MinPFlag = 0.0,
-    repetition_penalty: flags.RepetitionPenaltyFlag = 1.0,
-    presence_penalty: flags.PresencePenaltyFlag = 0.0,
-    frequency_penalty: flags.FrequencyPenaltyFlag = 0.0,
+    temperature: flags.TemperatureFlag = str(Options.temperature),
+    top_p: flags.TopPFlag = Options.top_p,
+    top_k: flags.TopKFlag = Options.top_k,
+    min_p: flags.MinPFlag = Options.min_p,
+    repetition_penalty: flags.RepetitionPenaltyFlag = Options.repetition_penalty,
+    presence_penalty: flags.PresencePenaltyFlag = Options.presence_penalty,
+    frequency_penalty: flags.FrequencyPenaltyFlag = Options.frequency_penalty,
     max_tokens: flags.MaxTokensFlag = None,
-    min_tokens: flags.MinTokensFlag = 0,
+    min_tokens: flags.MinTokensFlag = Options.min_tokens,
     stop: flags.StopFlag = None,
     ignore_eos: Annotated[bool, flag(SAMPLING, "Go on past the model's end token.", "--ignore-eos")] = False,
     logprobs: Annotated[bool, flag(SAMPLING, "Add each token's log-probability to the JSON.", "--logprobs")] = False,
@@ -63,25 +75,19 @@ def generate(
     think: flags.ThinkFlag = None,
     thinking_budget: flags.ThinkingBudgetFlag = None,
     prefix: Annotated[str, flag(PROMPT, "The start of the reply.", show_default=False)] = "",
-    task: flags.TaskFlag = "math",
-    vote: flags.VoteFlag = "difficulty",
-    theta: flags.ThetaFlag = VoteRule.theta,
-    beta: flags.BetaFlag = VoteRule.beta,
+    task: flags.TaskFlag = Options.task,
+    vote: flags.VoteFlag = Options.vote,
+    theta: flags.ThetaFlag = Options.theta,
+    beta: flags.BetaFlag = Options.beta,
     low: flags.LowFlag = None,
-    early_stop: flags.EarlyStopFlag = "off",
-    early_stop_confidence: flags.EarlyStopConfidenceFlag = VoteRule.stop_confidence,
-    speculate: flags.SpeculateFlag = "auto",
+    early_stop: flags.EarlyStopFlag = Options.early_stop,
+    early_stop_confidence: flags.EarlyStopConfidenceFlag = Options.early_stop_confidence,
+    speculate: flags.SpeculateFlag = Options.speculate,
 ) -> None:
     """Answer a prompt under many attention temperatures in one batch, and vote."""
     context.with_resource(sigterm_interrupts())
-    # Whatever can be refused is refused before the slow imports, and before the weights are fetched.
-    from thermo_engine.api.job import make_jobs, reseed_repeats
-    from thermo_engine.api.options import Options, warn_of_option_columns
-    from thermo_engine.cli.result_file import ResultFile, is_stream, stored_settings
-    from thermo_engine.cli.sweeping import run_jobs
-    from thermo_engine.workers import open_engines
-
-    options, setup = flags.given(Options, context), flags.given(EngineConfig, context)
+    # Whatever can be refused is refused before torch is imported, and before the weights are fetched.
+    options, config = flags.given(Options, context), flags.given(EngineConfig, context)
     prompts, rows = _prompts(prompt, input, column)
     if rows and not flags.was_given("task", context):
         options = replace(options, task=implied_task(rows), seed=seed)
@@ -93,19 +99,19 @@ def generate(
     if output:
         check_output(output, "--output", overwrite=overwrite or resume, other_way=", or --resume to complete it")
     if output and resume and (stored := stored_settings(output)):
-        # What the command leaves open is settled as it was before.
+        # Unless the flags name them, the back end and dtype are those of the stored results.
         left_open: dict[str, Any] = {
-            n: stored.get(n, "auto") for n in ("backend", "dtype") if getattr(setup, n) == "auto"
+            n: stored.get(n, "auto") for n in ("backend", "dtype") if getattr(config, n) == "auto"
         }
-        setup = replace(setup, **left_open)
-    checkpoint = setup.open_checkpoint(model)
+        config = replace(config, **left_open)
+    checkpoint = config.open_checkpoint(model)
     jobs = make_jobs(checkpoint, prompts, options, {row.id: row.where for row in rows}, _overrides(rows))
     unseeded = {job.id for job in jobs if job.options.seed_was_drawn}
     stored = stored_settings(output, unseeded) if output and resume else {}
     jobs = reseed_repeats(jobs, (stored["id"], stored["seed"]) if type(stored.get("seed")) is int else None)
     file = context.with_resource(closing(ResultFile(output, list(prompts), overwrite=overwrite))) if output else None
-    with open_engines(checkpoint, setup, workers, ray_address) as engine:
-        run_jobs(engine, jobs, output=file, resume=resume, as_json=as_json, titled=input is not None)
+    with open_engines(checkpoint, config, workers, ray_address) as engine:
+        _run_jobs(engine, jobs, output=file, resume=resume, as_json=as_json, titled=input is not None)
 
 
 def _overrides(rows: list[PromptRow]) -> dict[str, Any]:
@@ -128,3 +134,132 @@ def _prompts(prompt: str | None, file: Path | None, column: list[str] | None) ->
         raise InputError("give a PROMPT, - to read one from standard input, or --input FILE")
     refuse_column_flags(column, "a PROMPT")
     return {"0": read_text(Path("-")).removesuffix("\n").removesuffix("\r") if prompt == "-" else prompt}, []
+
+
+def _run_jobs(
+    engine: "EngineClient | WorkerPool",
+    jobs: list[Job],
+    *,
+    output: ResultFile | None,
+    resume: bool,
+    as_json: bool,
+    titled: bool,
+) -> None:
+    """Results go to the file as they end, and an interrupt keeps what there is."""
+    if output and resume:
+        stored = StoredResults(jobs, engine.settings, engine.capacity.tokens)
+        with closing(stored), _explained(output):
+            output.resume(stored.is_finished)
+        note(f"{sum(job.id in output for job in jobs):,} of {len(jobs):,} prompts are in {output.path} already")
+    missing = {job.id: job for job in jobs if not (output and job.id in output)}
+    live = LiveProgress(list(missing.values()))
+    printer = _Printer(jobs, output, live, as_json=as_json, titled=titled)
+    endings: Counter[str] = Counter()
+    limits: set[str] = set()  # What cut traces off, and the way out.
+    was_interrupted = False
+    if missing:
+        ordered = output is None or output.is_stream
+        with (
+            engine.run([*missing.values()], ordered=ordered) as stream,
+            on_interrupt(stream.cancel) as interrupted,
+            live,
+        ):
+            for event in stream:
+                if isinstance(event, Piece):
+                    live.add(event)
+                    continue
+                job = missing.pop(event.id)
+                printer.waiting[event.id] = event
+                if output:
+                    _store(output, event)
+                printer.print_ready()
+                endings.update(trace.finish_reason for trace in event.traces)
+                if not job.options.ignore_eos and any(trace.finish_reason == "length" for trace in event.traces):
+                    limits.add(_limit(job, event))
+            printer.print_ready(skip_missing=True)
+        was_interrupted = interrupted.is_set()
+    printer.print_ready()
+    if output:
+        with _explained(output):
+            output.finish()
+    if not as_json:
+        live.print_summary()
+
+    if limits:
+        print_warning(
+            f"{endings['length']} of {endings.total()} traces hit the length limit: {'; '.join(sorted(limits))}"
+        )
+    if endings and endings["error"] == endings.total():
+        raise ThermoError("the model's logits were not finite in any trace; check the weights, or try a τ nearer 1")
+    if endings["error"]:
+        print_warning(
+            f"{endings['error']} of {endings.total()} traces ended because the model's logits were not finite"
+        )
+    if was_interrupted:
+        lacking = f"; {len(missing)} of {len(jobs)} prompts have no result" if missing else ""
+        print_warning(
+            f"interrupted{lacking}{'; --resume completes the file' if output and not output.is_stream else ''}"
+        )
+        raise typer.Exit(130)
+
+
+class _Printer:
+    """Prints results in input order, whichever ends first. Of those that were resumed, it prints only the JSON."""
+
+    def __init__(
+        self, jobs: list[Job], output: ResultFile | None, live: LiveProgress, *, as_json: bool, titled: bool
+    ) -> None:
+        self.waiting: dict[str, Result] = {}
+        self._ids = deque(job.id for job in jobs)
+        self._output, self._live, self._as_json, self._titled = output, live, as_json, titled
+
+    def print_ready(self, *, skip_missing: bool = False) -> None:
+        while self._ids:
+            if result := self.waiting.pop(self._ids[0], None):
+                with self._live.paused(result), self._outliving_stdout():
+                    print_json(result.to_dict()) if self._as_json else print_result(result, titled=self._titled)
+            elif self._output and self._ids[0] in self._output:
+                if self._as_json:
+                    with self._live.paused(), self._outliving_stdout():
+                        print_json(self._output.read(self._ids[0]))
+            elif not skip_missing:
+                return
+            self._ids.popleft()
+
+    @contextmanager
+    def _outliving_stdout(self) -> Iterator[None]:
+        """With a file to write, a reader that has gone is no reason to stop."""
+        try:
+            yield
+            sys.stdout.flush()
+        except OSError as error:
+            if self._output is None:
+                raise
+            discard(sys.stdout)
+            print_warning(f"standard output: {error.strerror}; the results still go to {self._output.path}")
+
+
+def _limit(job: Job, result: Result) -> str:
+    if result.settings["max_tokens"] < job.max_tokens:
+        return "the KV cache holds no more; raise --kv-cache"
+    return "the model's context is full" if job.fills_context else f"raise --max-tokens from {job.max_tokens}"
+
+
+def _store(output: ResultFile, result: Result) -> None:
+    try:
+        output.append(result.to_dict())
+    except OSError as error:
+        print_json(result.to_dict())
+        raise ThermoError(
+            f"--output {output.path}: {error.strerror}; the last result went to standard output"
+        ) from error
+
+
+@contextmanager
+def _explained(output: ResultFile) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ThermoError(
+            f"--output {output.path}: {error.strerror}. Its results are safe; mend that, and add --resume"
+        ) from error

@@ -26,7 +26,7 @@ _OPENING = b'{"format_version": '
 
 
 class ResultFile:
-    """However its writer is stopped, the file holds whole results and at most one torn last line.
+    """Writes results so that, however the run ends, the file holds whole ones and at most one torn last line.
 
     It is opened for the first result, so that a run that fails before then destroys nothing.
     """
@@ -127,7 +127,7 @@ def is_stream(path: Path) -> bool:
 
 
 def stored_settings(path: Path, ids: Container[str] | None = None) -> Record:
-    """Those of the first result in the file, or the first that has one of these ids, with its `id` added."""
+    """The settings and `id` of the first result in the file, or of the first that has one of these ids."""
     if not has_content(path):
         return {}
     with path.open("rb") as file:

@@ -7,18 +7,21 @@ import typer
 
 from thermo_engine.api.checks import parse_size
 from thermo_engine.api.config import EngineConfig
+from thermo_engine.api.job import make_jobs
+from thermo_engine.api.options import Options
+from thermo_engine.api.sweeps import parse_gains, parse_taus
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import SWEEP, flag
 from thermo_engine.cli.terminal import print_warning, safe, stderr
 from thermo_engine.errors import InputError, needs_extra
-from thermo_engine.voting import VoteRule
+from thermo_engine.server.policy import Policy
 
 SERVER = "Server"
 _DEFAULTS = """tau tau_from n temperature top_p max_tokens think thinking_budget task vote theta beta low early_stop
     early_stop_confidence speculate tau_until tau_gain tau_gate presence_penalty frequency_penalty min_tokens"""
 
 
-@flags.with_setup
+@flags.with_engine_flags
 def serve(
     context: typer.Context,
     host: Annotated[str, flag(SERVER, "The address to listen on; 0.0.0.0 opens it to the network.")] = "127.0.0.1",
@@ -30,39 +33,36 @@ def serve(
     max_requests: Annotated[int, flag(SERVER, "The most requests running or waiting; more get 429.", min=1)] = 256,
     model: flags.ModelFlag = flags.DEFAULT_MODEL,
     tau: Annotated[
-        str | None, flag(SWEEP, "Attention temperature, as for generate.", show_default="1, or 0.9:1.1:0.02 in a vote")
+        str | None,
+        flag(SWEEP, "Attention temperature, as for generate.", show_default=f"1, or {Options.tau} in a vote"),
     ] = None,
-    tau_from: flags.TauFromFlag = "decode",
+    tau_from: flags.TauFromFlag = str(Options.tau_from),
     tau_until: flags.TauUntilFlag = None,
     tau_gain: flags.TauGainFlag = None,
     tau_gate: flags.TauGateFlag = None,
-    n: Annotated[int, flag(SWEEP, "Samples of each variant in a vote.", "-n")] = 1,
-    temperature: Annotated[float, flag(flags.SAMPLING, "The sampling temperature. 0 is greedy.")] = 0.8,
-    top_p: flags.TopPFlag = 0.95,
-    presence_penalty: flags.PresencePenaltyFlag = 0.0,
-    frequency_penalty: flags.FrequencyPenaltyFlag = 0.0,
+    n: Annotated[int, flag(SWEEP, "Samples of each variant in a vote.", "-n")] = Options.n,
+    temperature: Annotated[float, flag(flags.SAMPLING, "The sampling temperature. 0 is greedy.")] = Options.temperature,
+    top_p: flags.TopPFlag = Options.top_p,
+    presence_penalty: flags.PresencePenaltyFlag = Options.presence_penalty,
+    frequency_penalty: flags.FrequencyPenaltyFlag = Options.frequency_penalty,
     max_tokens: flags.MaxTokensFlag = None,
-    min_tokens: flags.MinTokensFlag = 0,
+    min_tokens: flags.MinTokensFlag = Options.min_tokens,
     think: flags.ThinkFlag = None,
     thinking_budget: flags.ThinkingBudgetFlag = None,
-    task: flags.TaskFlag = "math",
+    task: flags.TaskFlag = Options.task,
     vote: flags.VoteFlag = "none",
-    theta: flags.ThetaFlag = VoteRule.theta,
-    beta: flags.BetaFlag = VoteRule.beta,
+    theta: flags.ThetaFlag = Options.theta,
+    beta: flags.BetaFlag = Options.beta,
     low: flags.LowFlag = None,
-    early_stop: flags.EarlyStopFlag = "off",
-    early_stop_confidence: flags.EarlyStopConfidenceFlag = VoteRule.stop_confidence,
-    speculate: flags.SpeculateFlag = "auto",
+    early_stop: flags.EarlyStopFlag = Options.early_stop,
+    early_stop_confidence: flags.EarlyStopConfidenceFlag = Options.early_stop_confidence,
+    speculate: flags.SpeculateFlag = Options.speculate,
 ) -> None:
     """Serve a model over OpenAI's HTTP API, with τ and a vote for each request.
 
     The sweep, sampling, prompt and voting flags are the defaults for requests that leave those fields out.
     """
-    from thermo_engine.api.job import make_jobs
-    from thermo_engine.api.sweeps import parse_gains, parse_taus
-    from thermo_engine.server.policy import Policy
-
-    setup = flags.given(EngineConfig, context)
+    config = flags.given(EngineConfig, context)
     if api_key is not None and not api_key.strip():
         raise InputError("--api-key is empty; give a key, or leave it out")
     defaults = {name: context.params[name] for name in _DEFAULTS.split()}
@@ -88,14 +88,14 @@ def serve(
     with bind(host, port) as listener:
         if api_key is None and not is_loopback(listener):
             print_warning(f"anyone who can reach {host} can use this server; set --api-key")
-        checkpoint = setup.open_checkpoint(model)
+        checkpoint = config.open_checkpoint(model)
         if checkpoint.tokenizer.template:  # Defaults that this model cannot take would fail every request.
             make_jobs(checkpoint, {"0": "Hello"}, plain)
         with needs_extra("serve", "serve"):
             from thermo_engine.server.app import make_app
         from thermo_engine.api.engine import EngineClient
 
-        with EngineClient(checkpoint, setup) as engine:
+        with EngineClient(checkpoint, config) as engine:
             about = "{backend}, {dtype}".format(**engine.settings)
             ready = safe(f"Serving {policy.model_name} ({about}) at {url_of(listener)}/v1")
             signal.signal(signal.SIGTERM, lambda *_: _done())

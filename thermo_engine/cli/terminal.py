@@ -27,6 +27,8 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud8
 
 
 class _Console(Console):
+    """A console that leaves a closed pipe to the command, where rich's own would exit at once."""
+
     def on_broken_pipe(self) -> None:
         if self.stderr:  # Nobody reads the progress any more, but the results may still be wanted.
             discard(self.file)

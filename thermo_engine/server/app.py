@@ -17,13 +17,21 @@ from starlette.requests import ClientDisconnect
 
 from thermo_engine.api.engine import EngineClient
 from thermo_engine.errors import InputError, option
-from thermo_engine.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, JsonBody, TokenizeBody
 from thermo_engine.server.choices import detokenize, tokenize
 from thermo_engine.server.completion import Completion
-from thermo_engine.server.errors import ApiError, as_api_error
 from thermo_engine.server.metrics import Metrics
 from thermo_engine.server.policy import Policy
-from thermo_engine.server.response import CLIENT_LEFT, CompletionResponse, chunk_seconds, refuse
+from thermo_engine.server.protocol import (
+    ApiError,
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    JsonBody,
+    TokenizeBody,
+    as_api_error,
+)
+from thermo_engine.server.response import CLIENT_LEFT, CompletionResponse, chunk_seconds, error_response
 
 UPLOAD_SECONDS = 60.0  # The longest pause within a request's body.
 
@@ -37,7 +45,7 @@ def make_app(engine: EngineClient, policy: Policy) -> FastAPI:
     v1.post("/completions")(routes.completions)
     v1.get("/models")(routes.models)
     v1.get("/models/{name:path}")(routes.model)
-    app = FastAPI(openapi_url=None, exception_handlers={ApiError: _on_refusal, HTTPException: _on_no_route})
+    app = FastAPI(openapi_url=None, exception_handlers={ApiError: _on_api_error, HTTPException: _on_no_route})
     app.include_router(v1)
     for path, route in (("/tokenize", routes.tokenize), ("/detokenize", routes.detokenize)):
         app.post(path, dependencies=[Depends(routes.check_key)])(route)
@@ -116,8 +124,8 @@ class _Routes:
     async def _complete(self, request: Request, kind: type[Body]) -> Response:
         try:
             body = await self._admit(request, kind)
-        except ApiError as refusal:
-            self._metrics.requests.labels(refusal.status).inc()
+        except ApiError as error:
+            self._metrics.requests.labels(error.status).inc()
             raise
         self._open += 1
         began = time.monotonic()
@@ -158,14 +166,14 @@ class _Routes:
             raise ApiError(404, message, param="model", code="model_not_found")
 
 
-async def _on_refusal(request: Request, refusal: ApiError) -> Response:
-    return refuse(refusal)
+async def _on_api_error(request: Request, error: ApiError) -> Response:
+    return error_response(error)
 
 
 async def _on_no_route(request: Request, error: HTTPException) -> Response:
-    refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path[:200]}")
-    refusal.headers = dict(error.headers or {})
-    return refuse(refusal)
+    api_error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path[:200]}")
+    api_error.headers = dict(error.headers or {})
+    return error_response(api_error)
 
 
 STALL_SECONDS = 3.0  # While the server stops: how long a client may take to finish its upload, or go without reading.

@@ -1,86 +1,21 @@
 """Writes traces as OpenAI's choices, with thinking and answer apart, and the replies of /tokenize and /detokenize."""
 
-import re
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from thermo_engine.api.job import Job
 from thermo_engine.api.results import Piece, Result, Trace
 from thermo_engine.checkpoint import Checkpoint, Tokenizer
-from thermo_engine.server.bodies import Body, DetokenizeBody, TokenizeBody
-from thermo_engine.server.errors import ApiError
-from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
+from thermo_engine.server.protocol import ApiError, Body, DetokenizeBody, TokenizeBody
+from thermo_engine.thinking import AnswerUnwrapper, ThinkingSplitter
 from thermo_engine.voting import Vote, VoteRule
 from thermo_engine.voting.tally import enrol
 
-_ANSWER_OPEN, _ANSWER_CLOSE = "<answer>", "</answer>"
-_ANSWER_TAG = re.compile(f"({_ANSWER_OPEN}|{_ANSWER_CLOSE})")
-
-
-class ThinkingSplitter:
-    """Thinking is a block that opens the reply. Its tags, and the line breaks around them, belong to neither part.
-
-    The parts do not depend on where the text was cut into pieces.
-    """
-
-    def __init__(self, starts_in_thinking: bool) -> None:
-        self._state: Literal["unknown", "thinking", "answer"] = "thinking" if starts_in_thinking else "unknown"
-        self._after_tag = starts_in_thinking
-        self._held = ""  # What may yet turn out to be a tag, or the line breaks before one.
-
-    def push(self, text: str, *, last: bool) -> tuple[str, str]:
-        """What is now certain of the thinking, and of the answer."""
-        text, self._held, thinking = self._held + text, "", ""
-        if self._state == "unknown":
-            if text.lstrip().startswith(THINK_OPEN):
-                text, self._state, self._after_tag = text.lstrip().removeprefix(THINK_OPEN), "thinking", True
-            elif THINK_OPEN.startswith(text.lstrip()) and not last:
-                text, self._held = "", text
-            else:
-                self._state = "answer"
-        if self._state == "thinking":
-            thinking, closed, text = self._trimmed(text).partition(THINK_CLOSE)
-            if closed:
-                thinking, self._state, self._after_tag = thinking.rstrip("\n"), "answer", True
-            elif not last:
-                begun = max(size for size in range(len(THINK_CLOSE)) if thinking.endswith(THINK_CLOSE[:size]))
-                certain = len(thinking[: len(thinking) - begun].rstrip("\n"))
-                thinking, self._held = thinking[:certain], thinking[certain:]
-        return thinking, self._trimmed(text)
-
-    def _trimmed(self, text: str) -> str:
-        if self._after_tag:
-            text = text.lstrip("\n")
-            self._after_tag = not text
-        return text
-
-
-class AnswerUnwrapper:
-    """Drops the tags that Hunyuan writes around every answer, and the line breaks inside them, as the text arrives."""
-
-    def __init__(self) -> None:
-        self._after_tag = False
-        self._held = ""  # What may yet turn out to be a tag, or the line breaks before one.
-
-    def push(self, text: str, *, last: bool) -> str:
-        parts, certain = _ANSWER_TAG.split(self._held + text), ""
-        for before, tag in zip(parts[:-1:2], parts[1::2], strict=True):
-            before = before.lstrip("\n") if self._after_tag else before
-            certain += before.rstrip("\n") if tag == _ANSWER_CLOSE else before
-            self._after_tag = True
-        rest = parts[-1].lstrip("\n") if self._after_tag else parts[-1]
-        tags = (_ANSWER_OPEN, _ANSWER_CLOSE)
-        begun = max(size for tag in tags for size in range(len(tag)) if rest.endswith(tag[:size]))
-        end = len(rest) if last else len(rest[: len(rest) - begun].rstrip("\n"))
-        self._after_tag, self._held = self._after_tag and not end, rest[end:]
-        return certain + rest[:end]
-
-
 Json = dict[str, Any]
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
-class Scored(NamedTuple):
+class ScoredToken(NamedTuple):
     """A token with its log-probability, and the likeliest tokens at its position."""
 
     token_id: int
@@ -89,32 +24,32 @@ class Scored(NamedTuple):
 
 
 @dataclass
-class Part:
-    """Some of one choice. A reply that is not streamed has everything in one part."""
+class ChoicePart:
+    """What one chunk adds to a choice. A reply that is not streamed has everything in one part."""
 
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    scores: list[Scored] = field(default_factory=list)
+    scores: list[ScoredToken] = field(default_factory=list)
     finish_reason: str | None = None
     vote: Vote | None = None
     gated: list[int] | None = None  # Of the whole trace, in its last part.
     scored_under: float | None = None  # For an echoed prompt: the τ that its scores were computed with.
 
     @classmethod
-    def of_pieces(cls, pieces: list[Piece]) -> "Part":
+    def of_pieces(cls, pieces: list[Piece]) -> "ChoicePart":
         ended = pieces[-1].trace
         part = cls(finish_reason=ended.finish_reason, gated=ended.gated) if ended else cls()
         for piece in pieces:
             part.text += piece.text
             if piece.token_id is not None:
                 part.token_ids.append(piece.token_id)
-                part.scores.append(Scored(piece.token_id, piece.logprob, piece.top_logprobs or []))
+                part.scores.append(ScoredToken(piece.token_id, piece.logprob, piece.top_logprobs or []))
         return part
 
     @classmethod
-    def of_trace(cls, trace: Trace, vote: Vote | None) -> "Part":
+    def of_trace(cls, trace: Trace, vote: Vote | None) -> "ChoicePart":
         tops = trace.top_logprobs or [[] for _ in trace.token_ids]
-        scores = list(map(Scored, trace.token_ids, trace.logprobs or [], tops))
+        scores = list(map(ScoredToken, trace.token_ids, trace.logprobs or [], tops))
         return cls(trace.text, trace.token_ids, scores, trace.finish_reason, vote, trace.gated)
 
 
@@ -123,27 +58,27 @@ def winner(result: Result, rule: VoteRule) -> int:
     traces, answer = result.traces, result.vote and result.vote.answer
     voters = enrol([trace.tau for trace in traces], [trace.sample for trace in traces], rule)
 
-    def standing(index: int) -> tuple[bool, bool, int]:
+    def rank(index: int) -> tuple[bool, bool, int]:
         trace = traces[index]
         lost = answer is not None and (trace.answer or "").strip() != answer
         return lost, answer is None and trace.finish_reason != "stop", voters[index].position
 
-    return min(range(len(traces)), key=standing)
+    return min(range(len(traces)), key=rank)
 
 
-class Choice:
-    """One choice, across its parts. `echo` is the prompt, if that is to come first."""
+class ChoiceWriter:
+    """Writes the JSON of one choice, a part at a time. `echo` holds the prompt if the client asked for it."""
 
-    def __init__(self, body: Body, checkpoint: Checkpoint, job: Job, index: int, tau: float, echo: Part) -> None:
+    def __init__(self, body: Body, checkpoint: Checkpoint, job: Job, index: int, tau: float, echo: ChoicePart) -> None:
         tokenizer = checkpoint.tokenizer
         self._body, self._tokenizer, self._job, self._index, self._tau = body, tokenizer, job, index, tau
-        self._echo: Part | None = echo  # None once the first part is out.
+        self._echo: ChoicePart | None = echo  # None once the first part is out.
         self._splitter = ThinkingSplitter(job.starts_in_thinking)
         # From any other model, the tags are text that the client has asked for.
-        self._unwrapper = AnswerUnwrapper() if checkpoint.config.family == "hunyuan" else None
+        self._unwrapper = AnswerUnwrapper() if checkpoint.wraps_answer else None
         self._text, self._offset = tokenizer.stream(() if body.echo else job.tokens), 0
 
-    def write(self, part: Part) -> Json:
+    def write(self, part: ChoicePart) -> Json:
         body, echo, self._echo = self._body, self._echo, None
         choice: Json = {"index": self._index, "finish_reason": part.finish_reason, "logprobs": None}
         scores = echo.scores + part.scores if echo else part.scores
@@ -167,7 +102,7 @@ class Choice:
             choice["vote"] = vote.to_dict() | {"tally": list(map(vars, vote.tally)), "unanswered": vote.unanswered}
         return choice
 
-    def _message(self, part: Part, *, first: bool) -> Json:
+    def _message(self, part: ChoicePart, *, first: bool) -> Json:
         thinking, answer = self._splitter.push(part.text, last=part.finish_reason is not None)
         if self._unwrapper:
             answer = self._unwrapper.push(answer, last=part.finish_reason is not None)
@@ -180,7 +115,7 @@ class Choice:
             message["reasoning"] = message["reasoning_content"] = thinking or None
         return message
 
-    def _chat_logprobs(self, scores: list[Scored]) -> Json:
+    def _chat_logprobs(self, scores: list[ScoredToken]) -> Json:
         def entry(token_id: int, logprob: float | None) -> Json:
             spelling = list(self._tokenizer.spell(token_id))
             return {"token": self._name(token_id), "logprob": _finite(logprob), "bytes": spelling}
@@ -188,7 +123,7 @@ class Choice:
         content = [entry(i, own) | {"top_logprobs": [entry(*t) for t in top]} for i, own, top in scores]
         return {"content": content, "refusal": None}
 
-    def _text_logprobs(self, scores: list[Scored]) -> Json:
+    def _text_logprobs(self, scores: list[ScoredToken]) -> Json:
         offsets, tops = [], []
         for token_id, logprob, top in scores:
             offsets.append(self._offset)
@@ -217,7 +152,7 @@ def _token_name(tokenizer: Tokenizer, token_id: int) -> str:
 
 
 def _finite(logprob: float | None) -> float | None:
-    return logprob if logprob is None or logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
+    return logprob if logprob is None or logprob > _MIN_LOGPROB else _MIN_LOGPROB
 
 
 def tokenize(checkpoint: Checkpoint, body: TokenizeBody, usual_think: bool | None) -> dict[str, Any]:

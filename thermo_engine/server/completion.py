@@ -10,13 +10,11 @@ from thermo_engine import Piece, Result
 from thermo_engine.api.engine import EngineClient
 from thermo_engine.api.job import Job, Prompt, Variant, make_jobs, reseed_repeats
 from thermo_engine.api.launcher import SweepLauncher
-from thermo_engine.api.options import Options
-from thermo_engine.evaluation.manifest import SCHEDULE
-from thermo_engine.server.bodies import Body, ChatBody
-from thermo_engine.server.choices import Choice, Json, Part, Scored, winner
-from thermo_engine.server.errors import ApiError
+from thermo_engine.api.options import SCHEDULE_OPTIONS, Options
+from thermo_engine.server.choices import ChoicePart, ChoiceWriter, Json, ScoredToken, winner
 from thermo_engine.server.metrics import Metrics
 from thermo_engine.server.policy import Policy
+from thermo_engine.server.protocol import ApiError, Body, ChatBody
 from thermo_engine.thinking import is_thinking
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.
@@ -24,7 +22,7 @@ MAX_UNREAD_TOKENS = 65_536  # A stream whose client is this far behind has its t
 
 
 class Completion:
-    """One request's work. Call `prepare`, and then read `objects`."""
+    """Runs one request on the engine. Call `prepare`, and then read the reply from `objects`."""
 
     def __init__(
         self, engine: EngineClient, policy: Policy, metrics: Metrics, pace: Callable[[], float], body: Body
@@ -37,7 +35,7 @@ class Completion:
         self._launcher: SweepLauncher | None = None
         self._prompts: list[Prompt] = []
         self._jobs: list[Job] = []
-        self._prompt_scores: dict[tuple[str, bytes], list[Scored]] = {}
+        self._prompt_scores: dict[tuple[str, bytes], list[ScoredToken]] = {}
         self._generated = self._drafted = self._accepted = 0
 
     def prepare(self) -> None:
@@ -53,7 +51,8 @@ class Completion:
             raise ApiError(400, "a vote needs max_tokens of at least 1", param="vote")
         self._prompts = prompts
         if isinstance(self.body, ChatBody):
-            self._jobs = [replace(self._chat_job(self.body, options), stops_after_thinking=True)]
+            job, wraps_answer = self._chat_job(self.body, options), self._engine.checkpoint.wraps_answer
+            self._jobs = [replace(job, stops_after_thinking=True, wraps_answer=wraps_answer)]
         else:
             if self.body.add_special_tokens is False:  # Token ids get no BOS.
                 prompts = [self._tokenizer.encode(each) if isinstance(each, str) else each for each in prompts]
@@ -65,7 +64,7 @@ class Completion:
             self._launcher.inbox.max_unread_tokens = MAX_UNREAD_TOKENS
 
     def cancel(self) -> None:
-        """From any thread."""
+        """Ends the traces. Any thread may call it."""
         self.cancelled = True
         if self._launcher:
             self._launcher.cancel()
@@ -77,7 +76,8 @@ class Completion:
         id = ("chatcmpl-" if body.chat else "cmpl-") + uuid.uuid4().hex
         head = {"id": id, "object": kind, "created": int(time.time()), "model": self._policy.model_name}
         settings = {name: self._engine.settings[name] for name in ("backend", "dtype")}
-        optional = {"adapter": self._engine.settings["adapter"]} | {name: getattr(options, name) for name in SCHEDULE}
+        optional = {"adapter": self._engine.settings["adapter"]}
+        optional |= {name: getattr(options, name) for name in SCHEDULE_OPTIONS}
         settings |= {name: value for name, value in optional.items() if value is not None}
         once: Json = {"settings": settings | {"seed": options.seed, "tau_from": options.tau_from}}
         self._metrics.prompt_tokens.inc(self._usage()["prompt_tokens"])
@@ -106,10 +106,12 @@ class Completion:
         options = self._jobs[0].options
         if self.body.max_tokens == 0:
             for job in self._jobs:
-                yield from (self._choice(job, i).write(Part(finish_reason="length")) for i in range(options.traces))
+                yield from (
+                    self._choice(job, i).write(ChoicePart(finish_reason="length")) for i in range(options.traces)
+                )
             return
         live = self.body.stream and not options.rule  # A vote has no text to show until it is over.
-        begun: dict[tuple[str, int], Choice] = {}
+        begun: dict[tuple[str, int], ChoiceWriter] = {}
         for events in self._deliveries():
             grown: dict[tuple[str, int], list[Piece]] = {}
             for event in events:
@@ -118,11 +120,11 @@ class Completion:
                 elif not live and isinstance(event, Result):
                     job = self._jobs[int(event.id)]
                     for index in [winner(event, options.rule)] if options.rule else range(options.traces):
-                        yield self._choice(job, index).write(Part.of_trace(event.traces[index], event.vote))
+                        yield self._choice(job, index).write(ChoicePart.of_trace(event.traces[index], event.vote))
             for (id, index), pieces in grown.items():
                 if (id, index) not in begun:
                     begun[id, index] = self._choice(self._jobs[int(id)], index)
-                yield begun[id, index].write(Part.of_pieces(pieces))
+                yield begun[id, index].write(ChoicePart.of_pieces(pieces))
 
     def _deliveries(self) -> Iterator[Sequence[Piece | Result]]:
         assert self._launcher
@@ -140,8 +142,8 @@ class Completion:
                 self._metrics.generated_tokens.inc(tokens)
                 yield events
 
-    def _choice(self, job: Job, trace: int) -> Choice:
-        options, echo = job.options, Part()
+    def _choice(self, job: Job, trace: int) -> ChoiceWriter:
+        options, echo = job.options, ChoicePart()
         variant = job.variants[trace // options.n]
         prompt_tau = variant.mean if options.tau_from == "prompt" else 1.0
         if self.body.echo:
@@ -151,16 +153,16 @@ class Completion:
                 echo.scores, echo.scored_under = self._score_prompt(job, variant), prompt_tau
         index = int(job.id) if options.rule else int(job.id) * options.traces + trace
         tau = prompt_tau if self.body.max_tokens == 0 else variant.mean  # With no reply, only the prompt felt a τ.
-        return Choice(self.body, self._engine.checkpoint, job, index, tau, echo)
+        return ChoiceWriter(self.body, self._engine.checkpoint, job, index, tau, echo)
 
-    def _score_prompt(self, job: Job, variant: Variant) -> list[Scored]:
+    def _score_prompt(self, job: Job, variant: Variant) -> list[ScoredToken]:
         # Unless τ starts within the prompt, every variant scores it alike.
         key = job.id, variant.tau.key if job.options.tau_from == "prompt" else b""
         if key not in self._prompt_scores:
             tau = variant.given_map or variant.mean
             scores = self._engine.scorer.logprobs(job.tokens, tau, job.start, job.options.top_logprobs)
-            rest = [Scored(token, *score) for token, score in zip(job.tokens[1:], scores, strict=True)]
-            self._prompt_scores[key] = [Scored(job.tokens[0], None, []), *rest]
+            rest = [ScoredToken(token, *score) for token, score in zip(job.tokens[1:], scores, strict=True)]
+            self._prompt_scores[key] = [ScoredToken(job.tokens[0], None, []), *rest]
         return self._prompt_scores[key]
 
     def _usage(self) -> Json:

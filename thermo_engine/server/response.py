@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from thermo_engine.server.completion import Completion
-from thermo_engine.server.errors import ApiError, as_api_error
+from thermo_engine.server.protocol import ApiError, as_api_error
 
 CLIENT_LEFT = 499  # nginx's status for it. It is counted, never sent.
 KEEP_ALIVE_SECONDS = 10  # A vote is silent for long enough that clients and proxies would hang up.
@@ -27,41 +27,44 @@ CHUNK_SECONDS = 0.025
 SECONDS_PER_REQUEST, MAX_SECONDS = 0.006, 0.4  # A busy server waits longer, so its rate of chunks stays level.
 
 
-def refuse(refusal: ApiError) -> Response:
-    return JSONResponse(refusal.to_dict(), refusal.status, refusal.headers)
+def error_response(api_error: ApiError) -> Response:
+    return JSONResponse(api_error.to_dict(), api_error.status, api_error.headers)
 
 
 class CompletionResponse(Response):
-    """Starlette's own responses notice a disconnect only while they stream, and would hop threads for each chunk."""
+    """Sends a completion, whole or streamed, while a thread of its own makes it.
+
+    Starlette's own responses notice a disconnect only while they stream, and would change threads for each chunk.
+    """
 
     def __init__(self, completion: Completion, on_end: Callable[[int], None]) -> None:
         super().__init__()
         self._completion, self._on_end = completion, on_end
-        self._mail: asyncio.Queue[bytes | Response | None] = asyncio.Queue()  # Events or a whole reply, then None.
+        self._outbox: asyncio.Queue[bytes | Response | None] = asyncio.Queue()  # Events or a whole reply, then None.
         self._unsent, self._sent = 0, threading.Condition()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()
 
-        def post(letter: bytes | Response | None) -> None:
+        def put(item: bytes | Response | None) -> None:
             with contextlib.suppress(RuntimeError):  # After a forced exit, the loop is closed.
-                loop.call_soon_threadsafe(self._mail.put_nowait, letter)
+                loop.call_soon_threadsafe(self._outbox.put_nowait, item)
 
         tasks, first = [asyncio.create_task(self._watch(receive))], None
         try:
-            threading.Thread(target=self._work, args=(post,), name="request", daemon=True).start()
-            first = await self._mail.get()
+            threading.Thread(target=self._work, args=(put,), name="request", daemon=True).start()
+            first = await self._outbox.get()
             if isinstance(first, Response):
                 await first(scope, receive, send)
             elif first is not None:
                 tasks.append(asyncio.create_task(self._keep_alive()))
                 await self._send_events(send)
         except asyncio.CancelledError:  # A second Ctrl-C. uvicorn would print a traceback for each request.
-            refusal = ApiError(503, "the server was stopped")
+            api_error = ApiError(503, "the server was stopped")
             if first is None:
-                await refuse(refusal)(scope, receive, send)
+                await error_response(api_error)(scope, receive, send)
             elif isinstance(first, bytes):
-                await send({"type": "http.response.body", "body": _event(refusal.to_dict())})
+                await send({"type": "http.response.body", "body": _event(api_error.to_dict())})
         finally:
             for task in tasks:
                 task.cancel()
@@ -82,46 +85,46 @@ class CompletionResponse(Response):
     async def _keep_alive(self) -> None:
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
-            if self._mail.empty():
-                self._mail.put_nowait(_COMMENT)
+            if self._outbox.empty():
+                self._outbox.put_nowait(_COMMENT)
 
     async def _send_events(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         more = True
         while more:
-            letters = [await self._mail.get()]
-            letters += [self._mail.get_nowait() for _ in range(self._mail.qsize())]
-            more = None not in letters
-            events = b"".join(letter for letter in letters if isinstance(letter, bytes))
+            items = [await self._outbox.get()]
+            items += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
+            more = None not in items
+            events = b"".join(item for item in items if isinstance(item, bytes))
             await send({"type": "http.response.body", "body": events, "more_body": more})
             with self._sent:
                 self._unsent = max(self._unsent - len(events), 0)
                 self._sent.notify()
 
-    def _work(self, post: Callable[[bytes | Response | None], None]) -> None:
+    def _work(self, put: Callable[[bytes | Response | None], None]) -> None:
         completion, streaming = self._completion, False
         try:
             completion.prepare()
             if streaming := completion.body.stream:
-                post(b"")  # The status can go out.
+                put(b"")  # The status can go out.
                 for chunk in completion.objects():
                     with self._sent:
                         self._sent.wait_for(lambda: self._unsent < MAX_UNSENT_BYTES or completion.cancelled)
                         self._unsent += len(event := _event(chunk))
                     if not completion.cancelled:
-                        post(event)
-                post(b"data: [DONE]\n\n")
+                        put(event)
+                put(b"data: [DONE]\n\n")
             else:
                 (reply,) = completion.objects()
-                post(Response(_encode(reply), media_type="application/json"))
+                put(Response(_encode(reply), media_type="application/json"))
         except Exception as error:
             if completion.cancelled:  # Nobody is listening, and the engine may be closing.
                 return
-            refusal = as_api_error(error, type(completion.body).model_fields)
-            self.status_code = refusal.status
-            post(_event(refusal.to_dict()) if streaming else refuse(refusal))
+            api_error = as_api_error(error, type(completion.body).model_fields)
+            self.status_code = api_error.status
+            put(_event(api_error.to_dict()) if streaming else error_response(api_error))
         finally:
-            post(None)
+            put(None)
 
 
 def _event(data: dict[str, Any]) -> bytes:

@@ -1,16 +1,67 @@
-"""The request bodies. They check JSON types, and leave ranges to `Options`. A field that is not here is refused."""
+"""What a client may send, and the errors in OpenAI's shape that it gets otherwise.
+
+The bodies check JSON types, and leave ranges to `Options`. A field that is not here is refused.
+"""
 
 import codecs
+import json
+import logging
 import re
+from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from thermo_engine.api.job import Prompt
-from thermo_engine.api.options import MAX_TOP_LOGPROBS
+from thermo_engine.api.options import MAX_TOP_LOGPROBS, SCHEDULE_OPTIONS
 from thermo_engine.checkpoint.chat import Ending
-from thermo_engine.server.errors import ApiError
+from thermo_engine.errors import InputError, OptionValue, PromptTooLong, SlowReader, ThermoError, as_flag
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
+_THINK_FIELD = "chat_template_kwargs.enable_thinking"
+
+
+class ApiError(ThermoError):
+    """An error for the client, with its HTTP status and the field that caused it."""
+
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+        self.headers = _HEADERS.get(status, {})
+
+    def to_dict(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def as_api_error(error: Exception, fields: Collection[str]) -> ApiError:
+    """What the client is told of an error. `fields` are those of the request's body."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, SlowReader):
+        return ApiError(408, str(error), code="slow_reader")
+    if not isinstance(error, InputError):
+        logging.getLogger("uvicorn.error").error("a request failed", exc_info=error)
+        return ApiError(500, "the engine failed; the server's log has the cause")
+    params = {name: name for name in fields} | ({"think": _THINK_FIELD} if "messages" in fields else {})
+
+    def as_field(keyword: str, value: OptionValue) -> str:
+        if keyword == "raw":  # A client asks for no chat template by its choice of route.
+            return "/v1/completions"
+        if keyword not in params:  # Only the server's operator can set it.
+            return as_flag(keyword, value)
+        if value is None:
+            return params[keyword]
+        return f"{params[keyword]}={value if isinstance(value, str) and value.isdecimal() else json.dumps(value)}"
+
+    message = error.spelled(as_field)
+    if isinstance(error, PromptTooLong):
+        param = "messages" if "messages" in fields else "prompt"
+        return ApiError(400, message, param=param, code="context_length_exceeded")
+    return ApiError(400, message, param=next((params[name] for name in error.options if name in params), None))
+
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 32, 256  # Each is searched for after every token.
 
@@ -67,7 +118,7 @@ class _TemplateOptions(_Strict):
 
 
 class JsonBody(_Strict):
-    """What every request has."""
+    """The body of any request, with the parsing that turns its faults into errors for the client."""
 
     model: str | None = None
 
@@ -119,7 +170,7 @@ class _ChatFields(_Strict):
 
 
 class TokenizeBody(JsonBody, _ChatFields):
-    """Of /tokenize."""
+    """The body of /tokenize."""
 
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
@@ -128,7 +179,7 @@ class TokenizeBody(JsonBody, _ChatFields):
 
 
 class DetokenizeBody(JsonBody):
-    """Of /detokenize."""
+    """The body of /detokenize."""
 
     tokens: list[int]
 
@@ -172,7 +223,7 @@ class Body(JsonBody):
     tau_from: Any = None
     tau_until: Any = None
     tau_gain: Any = None
-    tau_gate: float | None = None
+    tau_gate: Any = None
     task: str | None = None
     vote: str | None = None
     early_stop: str | None = None
@@ -188,8 +239,9 @@ class Body(JsonBody):
         raise NotImplementedError
 
     def options(self) -> dict[str, Any]:
-        """Those of `Options` that the client chose."""
+        """The arguments of `Options` that the client chose."""
         asked = {name: getattr(self, name) for name in _SAME_AS_OPTIONS & self.model_fields_set}
+        asked |= {name: None for name in SCHEDULE_OPTIONS if asked.get(name) is False}  # Clears the server's default.
         if self.seed is not None:
             asked["seed"] = self.seed % 2**64
         if self.max_completion_tokens is not None:
@@ -221,7 +273,7 @@ class Body(JsonBody):
 
 
 class ChatBody(Body, _ChatFields):
-    """Of /v1/chat/completions."""
+    """The body of /v1/chat/completions."""
 
     chat = True
 
@@ -246,7 +298,7 @@ class ChatBody(Body, _ChatFields):
 
 
 class CompletionBody(Body):
-    """Of /v1/completions."""
+    """The body of /v1/completions."""
 
     chat = False
 
