@@ -144,9 +144,11 @@ def test_after_fork_the_old_engine_says_why_not_and_a_new_one_works(engine, expe
 
 
 @pytest.mark.parametrize("close", [True, False], ids=["closed", "dropped"])
-def test_memory_and_threads_return(tmp_path, close):
+def test_memory_and_threads_return(tmp_path, request, close):
     folder = make_checkpoint(tmp_path, "llama", intermediate_size=16384)  # 38 MB of weights
     kept, usage = [], []
+    gc.freeze()  # Each collection below would otherwise go through all that torch and transformers have imported.
+    request.addfinalizer(gc.unfreeze)
     for _ in range(20):
         engine = Engine(folder, device="cpu", threads=2)
         engine.generate("Hi", max_tokens=2)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -63,26 +64,33 @@ def test_float32_matches_transformers(model, texts):
             assert (engine.logits(tokens, tau=maps, start=40) - oracle.logits(model, tokens)).abs().max() < 1e-3
 
 
+@pytest.fixture(scope="module")
+def exact_logits(model, texts):
+    """Those of transformers in float32 for all the texts, computed once for each τ."""
+
+    @cache
+    def at(tau):
+        with oracle.papers_recipe(model, tau):
+            return torch.cat([oracle.logits(model, tokens) for tokens in texts])
+
+    return at
+
+
 @pytest.mark.parametrize("tau", [0.9, 1.0, 1.1])
-def test_the_default_dtype_adds_less_noise_than_one_step_of_tau(model, engine, texts, tau):
-    with oracle.papers_recipe(model, tau):
-        expected = torch.cat([oracle.logits(model, tokens) for tokens in texts])
+def test_the_default_dtype_adds_less_noise_than_one_step_of_tau(exact_logits, engine, texts, tau):
+    expected = exact_logits(tau)
     noise, step = (mean_kl(expected, torch.cat([engine.logits(t, tau=x) for t in texts])) for x in (tau, tau + 0.02))
     print(f"{engine}, τ {tau}: KL {noise:.1e}; one step of τ {step:.1e}")
     assert "bfloat16" in repr(engine)
     assert noise <= 1e-4 < step
 
 
-def test_rounding_every_matmul_input_as_a_gpu_does_is_still_below_one_step_of_tau(model, texts):
-    expected = {}
-    for tau in (0.9, 0.92, 1.0, 1.02, 1.1, 1.12):
-        with oracle.papers_recipe(model, tau):
-            expected[tau] = torch.cat([oracle.logits(model, tokens) for tokens in texts])
+def test_rounding_every_matmul_input_as_a_gpu_does_is_still_below_one_step_of_tau(exact_logits, texts):
     with Engine(oracle.SMOL, device="cpu", backend="reference") as engine:
-        for tau, following in zip(list(expected)[::2], list(expected)[1::2], strict=True):
-            noise = mean_kl(expected[tau], torch.cat([engine.logits(tokens, tau=tau) for tokens in texts]))
+        for tau in (0.9, 1.0, 1.1):
+            noise = mean_kl(exact_logits(tau), torch.cat([engine.logits(tokens, tau=tau) for tokens in texts]))
             print(f"{engine}, τ {tau}: KL {noise:.1e}")
-            assert noise < mean_kl(expected[tau], expected[following])
+            assert noise < mean_kl(exact_logits(tau), exact_logits(tau + 0.02))
 
 
 def test_a_trace_has_the_same_bits_alone_and_among_110(engine):

@@ -25,19 +25,32 @@ def with_template(checkpoint_folder):
     return lambda template: open_checkpoint(checkpoint_folder(tokenizer_config={"chat_template": template})).tokenizer
 
 
+PUBLISHED = [
+    ("Qwen3-0.6B", "optional", False),
+    ("DeepSeek-R1-Distill-Qwen-1.5B", "always", True),
+    ("Hunyuan-1.8B-Instruct", "optional", True),
+]
+
+
 @pytest.mark.parametrize(
-    ("name", "thinking", "has_bos"),
-    [
-        ("Qwen3-0.6B", "optional", False),
-        ("DeepSeek-R1-Distill-Qwen-1.5B", "always", True),
-        ("Hunyuan-1.8B-Instruct", "optional", True),
-    ],
+    ("family", "thinking", "has_bos"),
+    [("qwen3", "optional", False), ("qwen2", "always", True), ("hunyuan", "optional", True), ("llama", "never", False)],
 )
+def test_each_familys_kind_of_template_renders_as_in_transformers(checkpoint_folder, family, thinking, has_bos):
+    folder = checkpoint_folder(family)
+    assert_renders_like(transformers.PreTrainedTokenizerFast.from_pretrained(folder), folder, thinking, has_bos)
+
+
+@pytest.mark.parametrize(("name", "thinking", "has_bos"), PUBLISHED)
 def test_published_templates_render_as_in_transformers(shared, checkpoint_folder, name, thinking, has_bos):
     folder = checkpoint_folder(config={"vocab_size": 2000})
     shutil.copyfile(shared / "models" / name / "tokenizer_config.json", folder / "tokenizer_config.json")
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     theirs.backend_tokenizer.save(str(folder / "tokenizer.json"))  # Now with this model's special tokens.
+    assert_renders_like(theirs, folder, thinking, has_bos)
+
+
+def assert_renders_like(theirs, folder, thinking, has_bos):
     checkpoint = open_checkpoint(folder)
     for messages in CHATS:
         for think in (None, True, False):
@@ -153,23 +166,39 @@ def test_a_checkpoints_own_code_is_never_run(checkpoint_folder, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.fixture
-def published(shared):
-    def published(name):
-        text = json.loads((shared / "models" / name / "tokenizer_config.json").read_text())["chat_template"]
-        return chat.ChatTemplate(text, {"bos_token": "", "eos_token": "<end>"})
-
-    return published
+def tool_template(is_call, arguments):
+    """`is_call` is how it tells a turn of tool calls, and `arguments` is how it writes those of `call`."""
+    calls = "{% for call in m.tool_calls %}{{ call.function.name + " + arguments + " }}{% endfor %}"
+    turn = "{% if " + is_call + " %}{{ m.content or '' }}" + calls + "{% else %}{{ m.content }}{% endif %}"
+    return "{% for m in messages %}" + turn + "{{ eos_token }}{% endfor %}"
 
 
-@pytest.mark.parametrize("name", ["DeepSeek-R1-Distill-Qwen-1.5B", "Qwen3-0.6B", "Hunyuan-1.8B-Instruct"])
+TEXT_OR_JSON = "(call.function.arguments if call.function.arguments is string else call.function.arguments | tojson)"
+# Each has the habits of one of the published templates.
+TOOL_TEMPLATES = {
+    "calls beside text": tool_template("m.tool_calls", TEXT_OR_JSON),
+    "calls only without text": tool_template("m.content is none", "call.type + call.function.arguments"),
+    "an empty list is a call": tool_template("m.tool_calls is defined", TEXT_OR_JSON).replace(
+        "{{ m.content or '' }}", "{{ (m.content or '') if m.tool_calls }}"
+    ),
+}
+
+
+@pytest.fixture(params=[*TOOL_TEMPLATES, *(name for name, _, _ in PUBLISHED)])
+def template(request):
+    if not (text := TOOL_TEMPLATES.get(request.param)):
+        file = request.getfixturevalue("shared") / "models" / request.param / "tokenizer_config.json"
+        text = json.loads(file.read_text())["chat_template"]
+    return chat.ChatTemplate(text, {"bos_token": "", "eos_token": "<end>"})
+
+
 @pytest.mark.parametrize("content", [None, "", "Let me look."])
 @pytest.mark.parametrize("arguments", ['{"city": "Oslo"}', {"city": "Oslo"}])
-def test_a_history_of_tool_calls_reaches_published_templates(published, name, content, arguments):
+def test_a_history_of_tool_calls_reaches_the_template(template, content, arguments):
     call = {"id": "1", "function": {"name": "weather", "arguments": arguments}}
     turns = [{"role": "assistant", "content": content, "tool_calls": [call]}, {"role": "tool", "content": "Snow"}]
     last = {"role": "assistant", "content": "It snows.", "tool_calls": []}
-    text = published(name).render([USER, *turns, last, USER], think=None)
+    text = template.render([USER, *turns, last, USER], think=None)
     assert [text.count(part) for part in ("weather", '{"city": "Oslo"}', "Snow", "It snows.")] == [1] * 4
     assert (content or "") in text
 

@@ -183,22 +183,26 @@ def test_what_cannot_be_run_is_refused_by_name(changes, message):
         parse(**changes)
 
 
-@pytest.mark.parametrize(
-    ("name", "parameters"),
-    [
-        ("Qwen3-0.6B", 596_049_920),
-        ("Qwen3-1.7B", 1_720_574_976),
-        ("DeepSeek-R1-Distill-Qwen-1.5B", 1_777_088_000),
-        ("Hunyuan-1.8B-Instruct", 1_791_080_448),
-        ("Hunyuan-0.5B-Instruct", 539_010_048),
-    ],
-)
-def test_known_shapes_equal_the_published_configs(shared, name, parameters):
-    (path,) = (shared / "models" / name).glob("config*.json")
-    config = parse_config(json.loads(path.read_text()), name)
-    assert parse_config(find_known(name).config, name) == config
+PARAMETERS = {
+    "Qwen3-0.6B": 596_049_920,
+    "Qwen3-1.7B": 1_720_574_976,
+    "DeepSeek-R1-Distill-Qwen-1.5B": 1_777_088_000,
+    "Hunyuan-1.8B-Instruct": 1_791_080_448,
+    "Hunyuan-0.5B-Instruct": 539_010_048,
+}
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_known_shapes_have_the_published_number_of_parameters(name):
+    config = parse_config(find_known(name).config, name)
     shapes = tensor_shapes(config)
-    assert sum(math.prod(shapes[key]) for key in shapes if key != HEAD or not config.tied) == parameters
+    assert sum(math.prod(shapes[key]) for key in shapes if key != HEAD or not config.tied) == PARAMETERS[name]
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_known_shapes_equal_the_published_configs(shared, name):
+    (path,) = (shared / "models" / name).glob("config*.json")
+    assert parse_config(find_known(name).config, name) == parse_config(json.loads(path.read_text()), name)
 
 
 @pytest.mark.parametrize("alias", ["smollm2-135m", "smollm2-360m"])

@@ -80,6 +80,20 @@ def test_a_model_that_opens_its_own_thinking_has_room_and_can_be_told_not_to(fin
     assert checkpoint.tokenizer.decode(off.tokens) == checkpoint.tokenizer.decode(default.tokens) + added
 
 
+def test_tokens_that_only_the_settings_list_get_their_ids_and_end_the_turn(checkpoint_folder, originals):
+    """Hunyuan's files are of this kind, and its `<think>` and `<answer>` tags must stay in a reply's text."""
+    first = tokenizers.Tokenizer.from_file(str(originals("hunyuan") / "tokenizer.json")).get_vocab_size()
+    texts = ["<start>", "<done>", "<answer>", "</answer>"]
+    listed = {first + at: {"content": text, "special": True} for at, text in enumerate(texts)}
+    settings = {"added_tokens_decoder": listed, "bos_token": "<start>", "chat_template": template(end="<done>")}
+    checkpoint = open_checkpoint(checkpoint_folder("hunyuan", tokenizer_config=settings))
+    tokenizer = checkpoint.tokenizer
+    assert (tokenizer.bos_id, tokenizer.end_of_turn_id()) == (first, first + 1)
+    assert checkpoint.stop_ids == {END_OF_TURN_ID, first + 1}
+    assert tokenizer.encode("".join(texts)) == [*listed]
+    assert tokenizer.decode(listed) == "<answer></answer>"
+
+
 def test_hunyuans_size_and_special_ids_are_those_of_its_published_files(shared, tmp_path):
     for file in (shared / "models/Hunyuan-1.8B-Instruct").glob("*.json"):
         shutil.copyfile(file, tmp_path / file.name)

@@ -78,6 +78,48 @@ def test_a_file_of_prompts_goes_to_a_file_that_vote_reads(generate, tmp_path, mo
     )
 
 
+OVERRIDES = {
+    "rows.jsonl": '{"prompt": "a"}\n{"prompt": "b", "overrides": {"tau": 1.2, "n": 2, "logit_bias": {"9": 100}}}',
+    "rows.csv": 'prompt,overrides\na,\nb,"{""tau"": 1.2, ""n"": 2, ""logit_bias"": {""9"": 100}}"',
+}
+
+
+@pytest.mark.parametrize("name", OVERRIDES)
+def test_the_overrides_column_wins_over_the_flags_for_its_own_row(generate, tmp_path, name):
+    (tmp_path / name).write_text(OVERRIDES[name])
+    _, out, _ = generate("--input", tmp_path / name, "--tau", 0.9, "--max-tokens", 2, "--seed", 0, "--json")
+    plain, own = (json.loads(line)["traces"] for line in out.splitlines())
+    assert [(trace["tau"], trace["token_ids"]) for trace in own] == [(1.2, [9, 9])] * 2
+    assert [(trace["tau"], trace["token_ids"] == [9, 9]) for trace in plain] == [(0.9, False)]
+
+
+@pytest.mark.parametrize(
+    ("row", "status", "message"),
+    [
+        ({"overrides": {"top_p": 2}}, 2, "line 2: top_p must be a number above 0"),
+        ({"overrides": {"min_tokens": 9}}, 2, "line 2: min_tokens is 9, and may be at most --max-tokens, 2"),
+        ({"overrides": {"stop_token_ids": [400]}}, 2, "line 2: stop_token_ids has the token id 400"),
+        ({"overrides": {"top-p": 1}}, 2, "line 2: there is no option 'top-p'; did you mean 'top_p'?"),
+        ({"overrides": [1]}, 2, "line 2: overrides must map option names to values"),
+        ({"overrides": {"temperature": "0,8"}}, 0, "warning: temperature 0,8 is two values"),
+        ({"max_tokens": 9}, 0, "the column `max_tokens` is named like an option, and is ignored"),
+        ({"prompt": [400]}, 2, "line 2: token ids must be"),
+    ],
+    ids=str,
+)
+def test_a_fault_in_a_row_is_named_as_the_file_has_it(generate, tmp_path, row, status, message):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "a"}\n' + json.dumps({"prompt": "b"} | row))
+    found, _, errors = generate("--input", tmp_path / "rows.jsonl", "--tau", 1, "--max-tokens", 2)
+    assert (found, message in errors) == (status, True), errors
+
+
+def test_an_error_that_is_wrapped_still_names_flags(generate, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"messages": [{"role": "user", "content": "Hi"}]}')
+    errors = generate("--input", tmp_path / "rows.jsonl", "--raw")[2]
+    assert errors.endswith("line 1: chat messages need the chat template; leave out --raw\n")
+    assert generate("Hi", "--adapter", "./absent")[2].startswith("error: --adapter: The folder './absent' does not")
+
+
 def test_an_output_file_is_replaced_only_when_asked_and_only_by_results(generate, tmp_path):
     output = tmp_path / "out.jsonl"
     output.write_text("precious")

@@ -47,15 +47,62 @@ def records():
     return [json.loads(line) for line in Path("out").read_text().splitlines()]
 
 
+def keep_lines(numbers):
+    lines = Path("out").read_text().splitlines(keepends=True)
+    Path("out").write_text("".join(lines[number] for number in numbers))
+
+
+def without_usage(results, *names):
+    return [result | {"usage": result["usage"] | dict.fromkeys(names)} for result in results]
+
+
 def test_a_file_cut_anywhere_and_in_any_order_resumes_to_the_same_bytes(generate):
-    generate("--seed", 1)
+    """Without speculation, since the counts of drafts in `usage` depend on which prompts run together."""
+    more = ["--seed", 1, "--speculate", "off"]
+    generate(*more)
     whole, rng = Path("out").read_bytes(), random.Random(0)
     for _ in range(20):
         lines = rng.sample(whole.splitlines(keepends=True), 4)
         Path("out").write_bytes(b"".join(lines)[: rng.randrange(len(whole))])
-        status, out, _ = generate("--seed", 1, "--resume", "--json")
+        status, out, _ = generate(*more, "--resume", "--json")
         assert (status, Path("out").read_bytes(), out.encode()) == (0, whole, whole)
     assert "4 of 4 prompts are in out already" in generate("--resume")[2]
+
+
+@pytest.mark.parametrize("kept", [[0], [3], [2, 1], [0, 1, 2]], ids=str)
+def test_with_speculation_a_resumed_file_differs_only_in_the_counts_of_drafts(generate, kept):
+    more = ["--seed", 1, "--max-tokens", 60, "--temperature", 0, "--ignore-eos", "--logprobs"]
+    generate(*more)
+    whole = records()
+    assert sum(record["usage"]["accepted_tokens"] for record in whole) > 0
+    keep_lines(kept)
+    assert generate(*more, "--resume")[0] == 0
+    counts = ("drafted_tokens", "accepted_tokens")
+    assert without_usage(records(), *counts) == without_usage(whole, *counts)
+
+
+@pytest.mark.parametrize("kept", [[0], [2], [3, 1]], ids=str)
+def test_a_repeated_prompt_resumes_with_the_seed_that_it_would_have_had(generate, kept):
+    Path("prompts.txt").write_text("One\nTwo\nOne\nOne\n")
+    more = ["--max-tokens", 12, "--temperature", 2, "--ignore-eos"]
+    generate(*more)
+    whole = records()
+    assert [record["settings"]["seed"] - whole[0]["settings"]["seed"] for record in whole] == [0, 0, 1, 2]
+    assert len({tuple(record["traces"][0]["token_ids"]) for record in whole}) == 4
+    keep_lines(kept)
+    assert generate(*more, "--resume")[0] == 0
+    counts = ("drafted_tokens", "accepted_tokens", "prefill_tokens")  # A repeat may find its prompt in the cache.
+    assert without_usage(records(), *counts) == without_usage(whole, *counts)
+
+
+def test_a_prompts_own_seed_is_not_taken_for_the_files(generate):
+    rows = [{"prompt": "One", "overrides": {"seed": 5, "tau": 1.2}}, {"prompt": "Two"}, {"prompt": "Three"}]
+    Path("rows.json").write_text(json.dumps(rows))
+    more = ["--input", "rows.json", "--speculate", "off"]
+    generate(*more)
+    whole = records()
+    keep_lines([0, 2])
+    assert (generate(*more, "--resume")[0], records()) == (0, whole)
 
 
 def test_a_released_file_resumes_with_its_own_seed_and_back_end(generate):
