@@ -66,15 +66,17 @@ def test_a_drafter_that_lies_changes_nothing(engine, tiny, monkeypatch, overlap)
     assert sum(usage.drafted_tokens for usage in usages) > sum(usage.accepted_tokens for usage in usages) > 100
 
 
-def test_a_draft_whose_keys_are_nan_spoils_no_earlier_token(tmp_path):
+@pytest.mark.parametrize("tau", [[0.9, 1.1], 1], ids=["a sweep", "a lone trace, which reads its own prompt"])
+@pytest.mark.parametrize("prompt", [[5, 6], [5, 6, 7]], ids=len)
+def test_a_draft_whose_keys_are_nan_spoils_no_earlier_token(tmp_path, prompt, tau):
     tensors = load_file(make_checkpoint(tmp_path, "qwen2") / "model.safetensors")
     tensors["model.embed_tokens.weight"][0] = torch.nan
     save_file(tensors, tmp_path / "model.safetensors")
-    options = {"tau": [0.9, 1.1], "max_tokens": 20, "seed": 0, "logit_bias": {0: -100}, "ignore_eos": True}
+    options = {"tau": tau, "max_tokens": 20, "seed": 0, "logit_bias": {0: -100}, "ignore_eos": True}
     with Engine(tmp_path, device="cpu") as engine:
-        expected = engine.generate([5, 6], speculate="off", **options)
+        expected = engine.generate(prompt, speculate="off", **options)
         lie_about(engine, expected, truth=0.5, vocab=1)
-        found = engine.generate([5, 6], **options)
+        found = engine.generate(prompt, **options)
     assert found.traces == expected.traces
     assert found.usage.drafted_tokens > 0
 

@@ -48,7 +48,8 @@ class Drafter:
             self._pause = max(self._pause - 1, 0)
             return None
         # A trace can take drafts if this step draws its next token, freely and on a row of its own.
-        draws_next = (end == batch.length) & (end == batch.known) & (end > batch.computed)
+        # That must be its only row: a draft's NaN can reach the rows before it, and only the last is computed again.
+        draws_next = (end == batch.length) & (end == batch.known) & (end == batch.computed + 1)
         slots = (batch.speculates & draws_next & (batch.layout.group_sizes == 1)).nonzero()[0]
         if not (traces := len(slots)):
             if self._overlap and not np.count_nonzero(end > batch.known):  # No trace waits for a pending token.
