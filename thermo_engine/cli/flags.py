@@ -28,7 +28,9 @@ ModelFlag = Annotated[str, flag(MODEL, "A Hub id, an alias or a folder.", "--mod
 RevisionFlag = Annotated[str | None, flag(MODEL, "A branch, tag or commit on the Hub.")]
 DeviceFlag = Annotated[str, flag(MODEL, "auto, cpu, cuda or cuda:N.")]
 BackendFlag = Annotated[str, flag(MODEL, "auto, cpu, cpu:INSTRUCTION_SET, triton, flash or reference.")]
-DtypeFlag = Annotated[Literal["auto", "float32", "bfloat16"], flag(MODEL, "Of the weights; auto rounds none.")]
+DtypeFlag = Annotated[
+    Literal["auto", "float32", "bfloat16"], flag(MODEL, "The weights' precision. auto never rounds a weight.")
+]
 KvCacheFlag = Annotated[
     str | None, flag(MODEL, "The KV cache's limit, such as 2GiB.", metavar="SIZE", show_default="from free memory")
 ]
@@ -60,9 +62,9 @@ TauGainFlag = Annotated[
 TauGateFlag = Annotated[
     float | None, flag(SWEEP, "Apply τ only after a token drawn at a decoding entropy above H nats.", metavar="H")
 ]
-SamplesFlag = Annotated[int, flag(SWEEP, "Samples of each variant.", "-n")]
+SamplesFlag = Annotated[int, flag(SWEEP, "Samples of each variant: each τ at each temperature.", "-n")]
 SeedFlag = Annotated[int | None, flag(SWEEP, "The same seed gives the same traces.", show_default="drawn")]
-PairedFlag = Annotated[bool, flag(SWEEP, "Give every variant the same random numbers.", "--paired")]
+PairedFlag = Annotated[bool, flag(SWEEP, "Give every variant the same random numbers, so only τ differs.", "--paired")]
 
 TemperatureFlag = Annotated[str, flag(SAMPLING, "A number, list or range, as for --tau. 0 is greedy.")]
 TopPFlag = Annotated[float, flag(SAMPLING, "Keep the likeliest tokens that together reach this share.")]
@@ -76,7 +78,7 @@ MaxTokensFlag = Annotated[
     int | None,
     flag(SAMPLING, "The longest a trace may be.", show_default=f"{MAX_TOKENS}, or {MAX_TOKENS_THINKING} when thinking"),
 ]
-StopFlag = Annotated[list[str] | None, flag(SAMPLING, "End a trace before this text. May be repeated.")]
+StopFlag = Annotated[list[str] | None, flag(SAMPLING, "End a trace before this text. May be repeated.", metavar="TEXT")]
 
 RawFlag = Annotated[bool, flag(PROMPT, "Use no chat template.", "--raw")]
 SystemFlag = Annotated[str | None, flag(PROMPT, "A system message.")]
@@ -112,7 +114,7 @@ ColumnFlag = Annotated[
     list[str] | None,
     flag(
         None,
-        "Read a role from this column, as in gold=meta.target; ROLE= reads it from none. May be repeated.",
+        "Read a role from this column, as in id=meta.uid; ROLE= reads it from none. May be repeated.",
         "--column",
         metavar="ROLE=NAME",
     ),

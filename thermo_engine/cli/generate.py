@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from thermo_engine.answers import Task
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.job import Job, make_jobs, reseed_repeats
 from thermo_engine.api.options import Options, warn_of_option_columns
 from thermo_engine.api.results import Piece, Result
 from thermo_engine.cli import flags
 from thermo_engine.cli.display import LiveProgress, print_result
-from thermo_engine.cli.flags import PROMPT, SAMPLING, flag
+from thermo_engine.cli.flags import PROMPT, SAMPLING, VOTING, flag
 from thermo_engine.cli.result_file import ResultFile, StoredResults, is_stream, stored_settings
 from thermo_engine.cli.terminal import discard, note, on_interrupt, print_json, print_warning, sigterm_interrupts
 from thermo_engine.errors import InputError, ThermoError
@@ -75,7 +76,10 @@ def generate(
     think: flags.ThinkFlag = None,
     thinking_budget: flags.ThinkingBudgetFlag = None,
     prefix: Annotated[str, flag(PROMPT, "The start of the reply.", show_default=False)] = "",
-    task: flags.TaskFlag = Options.task,
+    task: Annotated[
+        Task,
+        flag(VOTING, "How answers are read from a trace.", show_default="math, or choice for a multiple-choice file"),
+    ] = Options.task,
     vote: flags.VoteFlag = Options.vote,
     theta: flags.ThetaFlag = Options.theta,
     beta: flags.BetaFlag = Options.beta,

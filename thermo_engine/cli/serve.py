@@ -7,16 +7,18 @@ import typer
 
 from thermo_engine.api.checks import parse_size
 from thermo_engine.api.config import EngineConfig
-from thermo_engine.api.job import make_jobs
+from thermo_engine.api.job import MAX_TOKENS, MAX_TOKENS_THINKING, make_jobs
 from thermo_engine.api.options import Options
 from thermo_engine.api.sweeps import parse_gains, parse_taus
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import SWEEP, flag
 from thermo_engine.cli.terminal import print_warning, safe, stderr
 from thermo_engine.errors import InputError, needs_extra
-from thermo_engine.server.policy import Policy
+from thermo_engine.server.policy import MAX_TOKENS_COMPLETION, Policy
 
 SERVER = "Server"
+_MAX_TOKENS_DEFAULT = f"{MAX_TOKENS} in a chat, {MAX_TOKENS_THINKING} when thinking, {MAX_TOKENS_COMPLETION} otherwise"
+# The flags that set a default for requests.
 _DEFAULTS = """tau tau_from n temperature top_p max_tokens think thinking_budget task vote theta beta low early_stop
     early_stop_confidence speculate tau_until tau_gain tau_gate presence_penalty frequency_penalty min_tokens"""
 
@@ -26,15 +28,24 @@ def serve(
     context: typer.Context,
     host: Annotated[str, flag(SERVER, "The address to listen on; 0.0.0.0 opens it to the network.")] = "127.0.0.1",
     port: Annotated[int, flag(SERVER, "0 takes any free port.", min=0, max=65535)] = 8000,
-    api_key: Annotated[str | None, flag(SERVER, "Require this key under /v1.", envvar="THERMO_ENGINE_API_KEY")] = None,
-    served_model_name: Annotated[str | None, flag(SERVER, "What clients call it.", show_default="--model")] = None,
+    api_key: Annotated[
+        str | None,
+        flag(SERVER, "Require this key on every route but /health and /metrics.", envvar="THERMO_ENGINE_API_KEY"),
+    ] = None,
+    served_model_name: Annotated[
+        str | None, flag(SERVER, "The model's name in requests.", show_default="--model")
+    ] = None,
     max_body: Annotated[str, flag(SERVER, "The largest request body.", metavar="SIZE")] = "4MiB",
     max_traces: Annotated[int, flag(SERVER, "The most traces that one request may ask for.", min=1)] = 256,
     max_requests: Annotated[int, flag(SERVER, "The most requests running or waiting; more get 429.", min=1)] = 256,
     model: flags.ModelFlag = flags.DEFAULT_MODEL,
     tau: Annotated[
         str | None,
-        flag(SWEEP, "Attention temperature, as for generate.", show_default=f"1, or {Options.tau} in a vote"),
+        flag(
+            SWEEP,
+            "Attention temperature: a number, list, range or file, as for generate.",
+            show_default=f"1, or {Options.tau} in a vote",
+        ),
     ] = None,
     tau_from: flags.TauFromFlag = str(Options.tau_from),
     tau_until: flags.TauUntilFlag = None,
@@ -45,7 +56,9 @@ def serve(
     top_p: flags.TopPFlag = Options.top_p,
     presence_penalty: flags.PresencePenaltyFlag = Options.presence_penalty,
     frequency_penalty: flags.FrequencyPenaltyFlag = Options.frequency_penalty,
-    max_tokens: flags.MaxTokensFlag = None,
+    max_tokens: Annotated[
+        int | None, flag(flags.SAMPLING, "The longest a trace may be.", show_default=_MAX_TOKENS_DEFAULT)
+    ] = None,
     min_tokens: flags.MinTokensFlag = Options.min_tokens,
     think: flags.ThinkFlag = None,
     thinking_budget: flags.ThinkingBudgetFlag = None,

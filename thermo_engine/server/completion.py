@@ -13,11 +13,10 @@ from thermo_engine.api.launcher import SweepLauncher
 from thermo_engine.api.options import SCHEDULE_OPTIONS, Options
 from thermo_engine.server.choices import ChoicePart, ChoiceWriter, Json, ScoredToken, winner
 from thermo_engine.server.metrics import Metrics
-from thermo_engine.server.policy import Policy
+from thermo_engine.server.policy import MAX_TOKENS_COMPLETION, Policy
 from thermo_engine.server.protocol import ApiError, Body, ChatBody
 from thermo_engine.thinking import is_thinking
 
-_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.
 MAX_UNREAD_TOKENS = 65_536  # A stream whose client is this far behind has its traces ended.
 
 
@@ -42,7 +41,7 @@ class Completion:
         """Raises whatever is the client's fault, so that it is known before a status is sent."""
         prompts, asked, limit = self.body.prompts(), self.body.options(), self._policy.max_traces
         if not self.body.chat:
-            asked.setdefault("max_tokens", self._policy.defaults.get("max_tokens") or _COMPLETION_TOKENS)
+            asked.setdefault("max_tokens", self._policy.defaults.get("max_tokens") or MAX_TOKENS_COMPLETION)
         options = self._policy.options(asked)
         if (traces := len(prompts) * options.traces) > limit:
             message = f"the prompts, tau and n ask for {traces:,} traces; this server's limit is {limit:,} a request"

@@ -6,6 +6,8 @@ from typing import Any
 
 from thermo_engine.api.options import Options
 
+MAX_TOKENS_COMPLETION = 16  # OpenAI's default of `max_tokens` for /v1/completions.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
