@@ -79,7 +79,7 @@ def test_a_file_of_prompts_goes_to_a_file_that_vote_reads(generate, tmp_path, mo
 
 
 OVERRIDES = {
-    "rows.jsonl": '{"prompt": "a"}\n{"prompt": "b", "overrides": {"tau": 1.2, "n": 2, "logit_bias": {"9": 100}}}',
+    "rows.jsonl": '{"prompt": "a"}\n{"prompt": "b", "overrides": {"tau": 1.2, "n": 2.0, "logit_bias": {"9": 100}}}',
     "rows.csv": 'prompt,overrides\na,\nb,"{""tau"": 1.2, ""n"": 2, ""logit_bias"": {""9"": 100}}"',
 }
 
@@ -102,6 +102,7 @@ def test_the_overrides_column_wins_over_the_flags_for_its_own_row(generate, tmp_
         ({"overrides": {"top-p": 1}}, 2, "line 2: there is no option 'top-p'; did you mean 'top_p'?"),
         ({"overrides": [1]}, 2, "line 2: overrides must map option names to values"),
         ({"overrides": {"temperature": "0,8"}}, 0, "warning: temperature 0,8 is two values"),
+        ({"overrides": {"max_tokens": 1, "min_tokens": 1}}, 0, "raise max_tokens in `overrides`"),
         ({"max_tokens": 9}, 0, "the column `max_tokens` is named like an option, and is ignored"),
         ({"prompt": [400]}, 2, "line 2: token ids must be"),
     ],

@@ -20,6 +20,13 @@ def whole_number(value: object, name: str, minimum: int, maximum: int = _MAX_INT
     return int(value)
 
 
+def whole_floats_as_ints(value: Any, depth: int = 0) -> Any:
+    """For JSON, which has one kind of number: some programs write 4 as 4.0. Token ids may be two lists deep."""
+    if isinstance(value, list) and depth < 2:
+        return [whole_floats_as_ints(item, depth + 1) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**64 else value
+
+
 def real_number(value: Any, name: str, minimum: float, maximum: float, *, open_below: bool = False) -> float:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if not is_number or not minimum <= value <= maximum or (open_below and value == minimum):

@@ -53,7 +53,7 @@ class Job:
     replies_so_far: Mapping[int, Sequence[int]] = field(default_factory=dict)
     stops_after_thinking: bool = False  # Whether stop strings are looked for only outside the thinking.
     wraps_answer: bool = False  # Whether the model's opening answer tag counts as thinking for that purpose.
-    override: str = ""  # The repr of its `overrides`, which tells it from another job with the same prompt.
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # The options that were given for this prompt alone.
 
     @property
     def start(self) -> int:
@@ -134,7 +134,7 @@ def make_jobs(
                 with written_in_file(override if places and isinstance(override, Mapping) else ()):
                     own = options.overridden(override)
                     job = _job(checkpoint, id, prompt, own, _variants(own, checkpoint.config))
-                jobs.append(replace(job, override=repr(override)))
+                jobs.append(replace(job, overrides=dict(override)))
         except InputError as error:
             if places or len(prompts) > 1:
                 raise error.at(places[id] if places else f"prompt {id}") from None
@@ -151,7 +151,7 @@ def reseed_repeats(jobs: list[Job], drawn_seed_of: tuple[str, int] | None = None
     repeats: dict[str, int] = {}
     for job in jobs:
         taus = digest(*(variant.tau.key for variant in job.variants))
-        same = earlier.setdefault((digest(array("i", job.tokens).tobytes()), taus, job.override), [])
+        same = earlier.setdefault((digest(array("i", job.tokens).tobytes()), taus, repr(job.overrides)), [])
         repeats[job.id] = len(same)
         same.append(job.id)
     seeded = {job.id for job in jobs if not job.options.seed_was_drawn}

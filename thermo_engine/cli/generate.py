@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from thermo_engine.answers import Task
+from thermo_engine.api.checks import whole_floats_as_ints
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.job import Job, make_jobs, reseed_repeats
 from thermo_engine.api.options import Options, warn_of_option_columns
@@ -109,7 +110,8 @@ def generate(
         }
         config = replace(config, **left_open)
     checkpoint = config.open_checkpoint(model)
-    jobs = make_jobs(checkpoint, prompts, options, {row.id: row.where for row in rows}, _overrides(rows))
+    places, overrides = {row.id: row.where for row in rows}, {row.id: _overrides(row) for row in rows}
+    jobs = make_jobs(checkpoint, prompts, options, places, overrides)
     unseeded = {job.id for job in jobs if job.options.seed_was_drawn}
     stored = stored_settings(output, unseeded) if output and resume else {}
     jobs = reseed_repeats(jobs, (stored["id"], stored["seed"]) if type(stored.get("seed")) is int else None)
@@ -118,13 +120,12 @@ def generate(
         _run_jobs(engine, jobs, output=file, resume=resume, as_json=as_json, titled=input is not None)
 
 
-def _overrides(rows: list[PromptRow]) -> dict[str, Any]:
+def _overrides(row: PromptRow) -> Any:
     """In Parquet each row has every field that any row sets, so a field with no value sets nothing."""
-    cells = {row.id: row.row.structure("overrides") for row in rows}
-    return {
-        id: {name: value for name, value in cell.items() if value is not None} if isinstance(cell, dict) else cell
-        for id, cell in cells.items()
-    }
+    cell = row.row.structure("overrides")
+    if not isinstance(cell, dict):
+        return cell
+    return {name: whole_floats_as_ints(value) for name, value in cell.items() if value is not None}
 
 
 def _prompts(prompt: str | None, file: Path | None, column: list[str] | None) -> tuple[dict[str, Any], list[PromptRow]]:
@@ -244,9 +245,14 @@ class _Printer:
 
 
 def _limit(job: Job, result: Result) -> str:
+    """Which limit cut this job's traces off, and the way out."""
     if result.settings["max_tokens"] < job.max_tokens:
         return "the KV cache holds no more; raise --kv-cache"
-    return "the model's context is full" if job.fills_context else f"raise --max-tokens from {job.max_tokens}"
+    if job.fills_context:
+        return "the model's context is full"
+    if "max_tokens" in job.overrides:
+        return "raise max_tokens in `overrides`"
+    return f"raise --max-tokens from {job.max_tokens}"
 
 
 def _store(output: ResultFile, result: Result) -> None:

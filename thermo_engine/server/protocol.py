@@ -13,6 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
+from thermo_engine.api.checks import whole_floats_as_ints
 from thermo_engine.api.job import Prompt
 from thermo_engine.api.options import MAX_TOP_LOGPROBS, SCHEDULE_OPTIONS
 from thermo_engine.checkpoint.chat import Ending
@@ -130,7 +131,7 @@ class JsonBody(_Strict):
             raise ApiError(400, f"the body is not JSON: {error}") from None
         if not isinstance(given, dict):
             raise ApiError(400, "the body must be a JSON object")
-        asked = {name: _whole(value) for name, value in given.items() if value is not None}
+        asked = {name: whole_floats_as_ints(value) for name, value in given.items() if value is not None}
         for name, value in list(asked.items()):
             if name not in cls.model_fields and value in _NEUTRAL.get(name, ()):
                 del asked[name]
@@ -322,10 +323,3 @@ class CompletionBody(Body):
         if self.echo and self.max_tokens == 0:  # Only the prompt is wanted, so its job will never run.
             asked |= {"max_tokens": 1, "min_tokens": 0, "vote": asked.get("vote", "none")}
         return asked
-
-
-def _whole(value: Any, depth: int = 0) -> Any:
-    """JSON has one kind of number, and some clients write every one as 4.0. Token ids may be two lists deep."""
-    if isinstance(value, list) and depth < 2:
-        return [_whole(item, depth + 1) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**64 else value
