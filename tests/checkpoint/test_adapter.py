@@ -102,8 +102,8 @@ def test_an_adapter_beside_the_weights_is_named_until_it_is_asked_for(checkpoint
         ({"init_lora_weights": "pissa"}, "`init_lora_weights` is pissa"),
         ({"lora_alpha": "big"}, "`lora_alpha`"),
         ({"alpha_pattern": {"(": 1}}, "`alpha_pattern`"),
-        ({"base_model_name_or_path": None}, "does not name its base.*--adapter"),
-        ({"base_model_name_or_path": "/gone/base"}, "'/gone/base' does not exist.*--adapter"),
+        ({"base_model_name_or_path": None}, "does not name its base.*with adapter="),
+        ({"base_model_name_or_path": "/gone/base"}, "'/gone/base' does not exist.*with adapter="),
     ],
 )
 def test_what_cannot_be_merged_is_refused_by_name(originals, tmp_path, settings, message):
@@ -126,7 +126,7 @@ def test_wrong_and_damaged_files_are_named(originals, tmp_path):
     )
     refused("is itself an adapter", adapter=tmp_path)
     refused("has no adapter_config.json", base, adapter=base)
-    refused("--adapter: The folder .* does not exist", base, adapter=tmp_path / "gone")
+    refused("^adapter: The folder .* does not exist", base, adapter=tmp_path / "gone")
     save_file({key: tensor.clone() for key, tensor in load_file(file).items() if "lora_A" in key}, file)
     refused("q_proj.weight are not a pair")
     file.write_bytes(b"cut")

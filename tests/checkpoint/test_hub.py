@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from tests.checkpoint.test_adapter import write_adapter
 from thermo_engine.checkpoint import open_checkpoint
@@ -24,6 +24,8 @@ class Handler(BaseHTTPRequestHandler):
         listing = path.startswith("/api/")
         if hub.failure and (not listing or hub.failure[1] != "GatedRepo"):  # Anyone may list a gated model's files.
             self.reply(hub.failure[0], b"{}", {"X-Error-Code": hub.failure[1]})
+        elif listing and COMMIT in path and not hub.lists_commits:
+            self.reply(404, b"{}", {})
         elif listing:
             siblings = [{"rfilename": file.name} for file in hub.folder.iterdir()]
             self.reply(200, json.dumps({"id": REPO, "sha": COMMIT, "siblings": siblings}).encode(), {})
@@ -50,6 +52,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.requests, self.failure = folder, [], None
+        self.lists_commits = True
         threading.Thread(target=self.serve_forever, args=(0.01,)).start()
 
     def stop(self):
@@ -120,6 +123,13 @@ def test_a_cache_filled_by_another_program_works_offline(hub, tmp_path):
     shutil.rmtree(tmp_path / "assets")
     hub.stop()
     assert torch.equal(open_checkpoint(REPO).weights.final_norm(), expected)
+
+
+@pytest.mark.parametrize("lists_commits", [True, False], ids=["the Hub", "a mirror that lists only branches"])
+def test_a_cache_that_another_program_began_is_completed(hub, lists_commits):
+    hub.lists_commits = lists_commits
+    hf_hub_download(REPO, "config.json")
+    assert torch.equal(open_checkpoint(REPO).weights.embedding(), open_checkpoint(hub.folder).weights.embedding())
 
 
 def test_a_damaged_cached_file_gives_the_command_that_replaces_it(hub, tmp_path):

@@ -48,18 +48,19 @@ def hub_source(repo: str, revision: str | None) -> Source:
         if path := _cached(repo, file, commit):
             return path
         if not reached:
-            _list_files(repo, commit)  # With no network this fails at once, where a download would retry for long.
+            _list_files(repo, revision)  # With no network this fails at once, where a download would retry for long.
             reached = True
         return _download(repo, file, commit)
 
-    return Source(repo, commit, _files_of_snapshot(repo, config.parent), fetch)
+    return Source(repo, commit, _files_of_snapshot(repo, revision, config.parent), fetch)
 
 
-def _files_of_snapshot(repo: str, snapshot: Path) -> frozenset[str]:
+def _files_of_snapshot(repo: str, revision: str | None, snapshot: Path) -> frozenset[str]:
     with suppress(OSError, ValueError, TypeError):
         return frozenset(json.loads(_saved_list(repo, snapshot.name).read_text(encoding="utf-8")))
     try:
-        return _list_files(repo, snapshot.name)[1]
+        commit, files = _list_files(repo, revision)  # The branch comes first: some mirrors cannot list a commit.
+        return files if commit == snapshot.name else _list_files(repo, snapshot.name)[1]
     except ThermoError:
         return files_in(snapshot)  # Another program filled the cache, and the Hub cannot be asked.
 
