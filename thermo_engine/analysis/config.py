@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from thermo_engine.api.checks import one_of, whole_number
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.options import MAX_ATTENTION_TOP, Options
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 from thermo_engine.readers import ColumnFlags
 
 Kind = Literal["entropy", "quality", "cts", "fork"]
@@ -56,21 +56,23 @@ class AnalysisConfig(EngineConfig):
         super().__post_init__()
         one_of(self.kind, "the analysis", get_args(Kind))
         if (self.source is None) == (self.prompt is None):
-            raise InputError("give one of SOURCE (a run, a benchmark or a file) and --prompt TEXT")
+            raise InputError(f"give either a source (a run, a benchmark or a file) or {option('prompt', 'TEXT')}")
         for name, kinds in _ONLY_FOR.items():
             if getattr(self, name) is not None and self.kind not in kinds:
-                raise InputError(f"--{name.replace('_', '-')} is for {' and '.join(kinds)}, not for {self.kind}")
+                raise InputError(f"{option(name)} is for {' and '.join(kinds)}, not for {self.kind}")
         if self.judge_url and not self.judge:
-            raise InputError("--judge-url needs --judge, the name of a model that it serves")
+            raise InputError(f"{option('judge_url')} needs {option('judge')}, the name of a model that it serves")
         for name, least, most in (("limit", 1, 10**9), ("at", 0, 10**9), ("attention_top", 1, MAX_ATTENTION_TOP)):
             if getattr(self, name) is not None:
-                whole_number(getattr(self, name), f"--{name.replace('_', '-')}", least, most)
+                whole_number(getattr(self, name), option(name), least, most)
         given = {name: getattr(self, name) for name in ("tau", "temperature") if getattr(self, name) is not None}
         options = Options(**given, **self.shaping, n=self.n)
         if self.kind in ("quality", "fork") and len(options.temperatures) > 1:
-            raise InputError(f"analyze {self.kind} varies only τ; give --temperature one number")
+            raise InputError(f"analyze {self.kind} varies only τ; give {option('temperature')} one number")
         if self.kind == "fork" and self.changed("tau_from"):
-            raise InputError("in a fork, τ starts at the token that --at names; leave out --tau-from")
+            raise InputError(
+                f"in a fork, τ starts at the token that {option('at')} names; leave out {option('tau_from')}"
+            )
 
     @property
     def shaping(self) -> dict[str, Any]:
@@ -78,7 +80,7 @@ class AnalysisConfig(EngineConfig):
         return {n: getattr(self, n) for n in ("tau_from", "top_p", "max_tokens", "seed", "raw", "system", "think")}
 
     def changed(self, *names: str) -> list[str]:
-        """The flags, of those named, that were given."""
+        """Those of the named options that were given, in the form that a message names them."""
         defaults = {field.name: field.default for field in fields(self)}
         differ = (name for name in names if str(getattr(self, name)) != str(defaults[name]))
-        return [f"--{name.replace('_', '-')}" for name in differ]
+        return [option(name) for name in differ]

@@ -17,7 +17,7 @@ from thermo_engine.api.options import Options
 from thermo_engine.api.results import Result
 from thermo_engine.checkpoint import Checkpoint, open_checkpoint
 from thermo_engine.checkpoint.source import folder_hash
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 from thermo_engine.evaluation.analyses import analysis_folder
 from thermo_engine.evaluation.benchmarks import BENCHMARKS, load_problems
 from thermo_engine.evaluation.folder import TRACES, RunFolder
@@ -58,7 +58,7 @@ class AnalysisContext:
         self._manifest = self._run.manifest() if self._run else None
         self._file = None if self._run else path
         if not self._file:
-            refuse_column_flags(config.column, config.source or "--prompt")
+            refuse_column_flags(config.column, config.source or option("prompt"))
         traces, self._file_prompts = records.from_file(self._file, config.column) if self._file else (None, [])
         self._recorded = bool(self._run) or traces is not None
         self._file_traces = traces or []
@@ -67,7 +67,7 @@ class AnalysisContext:
         self._studied: dict[str, Any] = {}
 
         if config.out is None and not self._run:
-            raise InputError("give --out FOLDER for the data and the figure")
+            raise InputError(f"give {option('out', 'FOLDER')} for the data and the figure")
         self.out = Path(config.out or path or "").expanduser()
         self.folder = analysis_folder(self.out)
         fixed = (
@@ -78,7 +78,7 @@ class AnalysisContext:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise InputError(f"--out {self.out} cannot be written: {error.strerror}") from None
+            raise InputError(f"{option('out', self.out)} cannot be written: {error.strerror}") from None
 
     def __enter__(self) -> Self:
         return self
@@ -92,15 +92,20 @@ class AnalysisContext:
         if config.model is not None:
             return config.open_checkpoint(config.model)
         if manifest is None:
-            raise InputError(f"analyze {config.kind} needs a model for this source; give -m MODEL")
+            raise InputError(f"analyze {config.kind} needs a model for this source; give {option('model', 'MODEL')}")
         revision = manifest.revision
         if revision and revision.startswith("sha256:"):
             if folder_hash(Path(manifest.model)) != revision:
-                raise InputError(f"{manifest.model} no longer holds the model that made this run; name one with -m")
+                raise InputError(
+                    f"{manifest.model} no longer holds the model that made this run; name one with {option('model')}"
+                )
             revision = None
         adapter = None if manifest.adapter == manifest.model else manifest.adapter
         if adapter and folder_hash(Path(adapter)) != manifest.adapter_revision:
-            raise InputError(f"{adapter} no longer holds the adapter that made this run; give -m and --adapter")
+            raise InputError(
+                f"{adapter} no longer holds the adapter that made this run; "
+                f"give {option('model')} and {option('adapter')}"
+            )
         return open_checkpoint(
             manifest.model, revision=revision, random_weights=manifest.random_weights, adapter=adapter
         )
@@ -161,7 +166,7 @@ class AnalysisContext:
         if record.token_ids and not tokenizer.decode(record.token_ids).lstrip().startswith(opening):
             raise InputError(
                 f"the token ids of prompt {record.id}'s trace are not those of {self.checkpoint.name}; "
-                "give -m the model that made it"
+                f"name the model that made it with {option('model')}"
             )
         reply = record.token_ids or tokenizer.encode(record.text)
         if prompt is None and record.prompt is None:  # Plain text: its first token is predicted by nothing.

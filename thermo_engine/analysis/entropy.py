@@ -9,7 +9,7 @@ from thermo_engine.analysis import pages
 from thermo_engine.analysis.context import AnalysisContext
 from thermo_engine.analysis.summaries import Floats, columns, correlation, correlation_over_units, moments
 from thermo_engine.api.options import ATTENTION_TOP
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 from thermo_engine.evaluation.analyses import Analysis
 from thermo_engine.evaluation.report.intervals import FEWEST_PROBLEMS
 
@@ -26,7 +26,7 @@ def analyze_entropy(context: AnalysisContext) -> Analysis:
     if any(record.is_scheduled and (record.tau_map or record.tau != 1) for record in found):
         raise InputError(
             "these traces' τ changed from token to token, and analyze entropy applies one τ throughout; "
-            "give --entropy to eval or generate, which stores the entropies as they were"
+            f"give {option('entropy', True)} to eval or generate, which stores the entropies as they were"
         )
     traces: list[dict[str, Any]] = []
     by_head: Any = 0

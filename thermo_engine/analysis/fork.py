@@ -5,7 +5,7 @@ from itertools import zip_longest
 from thermo_engine.analysis import pages
 from thermo_engine.analysis.context import AnalysisContext
 from thermo_engine.answers import extract_answer
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 from thermo_engine.evaluation.analyses import Analysis
 from thermo_engine.thinking import is_thinking
 
@@ -23,7 +23,7 @@ def analyze_fork(context: AnalysisContext) -> Analysis:
     if not reply:
         raise InputError("the trace has no token that the model predicts; give a longer text")
     if (config.at or 0) >= len(reply):
-        raise InputError(f"the trace has {len(reply)} tokens, so --at must be below that")
+        raise InputError(f"the trace has {len(reply)} tokens, so {option('at')} must be below that")
     at = config.at
     if at is None:  # The least sure token of the first half, which leaves room to diverge.
         at = int(context.engine.scorer.entropies(prompt + reply[: len(reply) // 2])[0][len(prompt) - 1 :].argmax())

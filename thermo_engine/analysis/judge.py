@@ -17,7 +17,7 @@ from thermo_engine.api.job import make_jobs
 from thermo_engine.api.options import Options
 from thermo_engine.api.results import Result
 from thermo_engine.checkpoint import open_checkpoint
-from thermo_engine.errors import InputError, ThermoError, needs_extra
+from thermo_engine.errors import InputError, ThermoError, as_flag, needs_extra, option
 from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
 
 CACHE_VERSION = 1
@@ -52,12 +52,14 @@ class Judge:
             try:
                 self._checkpoint = open_checkpoint(self.model)
             except InputError as error:
-                raise InputError(f"--judge: {error} (For a model behind an endpoint, add --judge-url.)") from None
+                raise InputError(
+                    f"{option('judge')}: {error.template} (For a model behind an endpoint, add {option('judge_url')}.)"
+                ) from None
             self._identity = f"{self._checkpoint.name}@{self._checkpoint.revision}"
             return
         if not _is_address(url):
-            raise InputError("--judge-url must be an address such as http://127.0.0.1:8000/v1")
-        with needs_extra("analyze", "--judge-url"):
+            raise InputError(f"{option('judge_url')} must be an address such as http://127.0.0.1:8000/v1")
+        with needs_extra("analyze", option("judge_url")):
             import openai
         # A key may hide in the user part or the query, so neither is kept.
         parts = urlsplit(url)
@@ -103,7 +105,7 @@ class Judge:
             for count, (question, reply) in enumerate(replies, 1):
                 failures += reply is None
                 if failures == count == min(CONCURRENCY, len(questions)) and self._last_failure == _UNREACHABLE:
-                    raise ThermoError(f"the judge, {self.name}, cannot be reached; check --judge-url")
+                    raise ThermoError(f"the judge, {self.name}, cannot be reached; check {option('judge_url')}")
                 yield question, reply
 
     def _call(self, question: str) -> str | None:
@@ -118,7 +120,9 @@ class Judge:
                 if (text := reply.choices[0].message.content) and text.strip():
                     return text
             except (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError) as error:
-                advice = "check --judge and --judge-url" if error.status_code == 404 else "set OPENAI_API_KEY"
+                advice = "set OPENAI_API_KEY"
+                if error.status_code == 404:
+                    advice = f"check {option('judge')} and {option('judge_url')}"
                 raise InputError(f"the judge, {self.name}, answered {error.status_code}; {advice}") from None
             except openai.APIError as error:  # Its message is not kept, since a server may repeat the key in it.
                 unreachable = type(error) is openai.APIConnectionError
@@ -138,7 +142,7 @@ class Judge:
             try:
                 jobs += make_jobs(self._checkpoint, {str(index): question}, options)
             except InputError as error:
-                self._last_failure = str(error)
+                self._last_failure = error.spelled(as_flag)  # The summary is stored, and names flags throughout.
                 yield question, None
         from thermo_engine.api.engine import EngineClient  # Imports torch, which takes seconds.
 

@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Literal, NamedTuple, get_args
 
 from thermo_engine.answers.letters import choice_letter, implied_letter
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
 
 _LONGEST_VALUE = 2000
@@ -152,7 +152,7 @@ _PROSE = re.compile(r"[^\W\d_]{4}|(?<![\w^+*/={(-])(?:[^\W\d_]{3}|is|so|it|we|of
 
 def check_task(task: str) -> None:
     if task not in TASKS:
-        raise InputError(f"--task must be math, choice or text, not {task!r}")
+        raise InputError(f"{option('task')} must be math, choice or text, not {task!r}")
 
 
 def extract_answer(text: str, task: Task, *, thinking: bool = False, truncated: bool = False) -> str | None:

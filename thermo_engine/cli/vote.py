@@ -154,7 +154,7 @@ def _replay(problem: RecordedProblem, rule: VoteRule, equivalence: Equivalence, 
     try:
         tracker = VoteTracker([t.tau for t in traces], [t.sample for t in traces], rule, equivalence, early_stop)
     except InputError as error:
-        raise InputError(f"id {problem.id!r}: {error}") from None
+        raise error.at(f"id {problem.id!r}") from None
     finished = {index: trace.answer for index, trace in enumerate(traces) if trace.finished}
     weights = {index: trace.weight for index, trace in enumerate(traces)} if rule.takes_weights else None
     used = tracker.replay(finished, weights)

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
-from thermo_engine.errors import InputError, ThermoError
+from thermo_engine.errors import InputError, ThermoError, option
 from thermo_engine.evaluation.folder import RunFolder
 from thermo_engine.outputs import has_content, would_be_lost
 
@@ -61,7 +61,10 @@ def check_room(run: Path, kind: str) -> None:
     with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         if not files or json.loads((analysis_folder(run) / f"{kind}.json").read_bytes())["kind"] == kind:
             return
-    raise InputError(f"{files[0]} exists, and is not part of an analysis; give another --out, or add --overwrite")
+    raise InputError(
+        f"{files[0]} exists, and is not part of an analysis; "
+        f"give another {option('out')}, or add {option('overwrite', True)}"
+    )
 
 
 def _files(run: Path, kind: str) -> list[Path]:

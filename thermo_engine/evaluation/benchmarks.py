@@ -13,7 +13,7 @@ from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hu
 from thermo_engine.api.checks import brief
 from thermo_engine.api.options import warn_of_option_columns
 from thermo_engine.checkpoint.config import one_line
-from thermo_engine.errors import InputError, ThermoError, warn
+from thermo_engine.errors import InputError, ThermoError, option, warn
 from thermo_engine.evaluation.manifest import CodeTest, GradedTask, Problem, ProblemSet, required
 from thermo_engine.readers import ColumnFlags, Columns, Row, implied_task, prompts_in, read_rows
 from thermo_engine.readers.prompts import GOLD_COLUMNS, PROMPT_ROLES, Gold, lettered, resolve_golds, with_paragraph
@@ -89,7 +89,7 @@ def load_problems(
     if benchmark := BENCHMARKS.get(given.lower()) if isinstance(given, str) else None:
         name = str(given).lower()
         if task not in (None, benchmark.task):
-            raise InputError(f"{name} is graded as {benchmark.task}; leave out --task")
+            raise InputError(f"{name} is graded as {benchmark.task}; leave out {option('task')}")
         task, file = benchmark.task, _fetch(benchmark) if data is None else Path(data).expanduser()
         source = f"{benchmark.repo}@{benchmark.revision}" if data is None else file.name
         columns = _columns(task, benchmark.id_column, column)
@@ -105,7 +105,9 @@ def load_problems(
         else:
             name, source, rows = "problems", "a list", _given_rows(given, columns)
         if data is not None:
-            raise InputError("--data is for a local copy of a named benchmark; with your own problems, leave it out")
+            raise InputError(
+                f"{option('data')} is for a local copy of a named benchmark; with your own problems, leave it out"
+            )
         task, problems = (task, list(_from_rows(rows, task, seed))) if task == "code" else _from_prompts(rows, task)
     columns.log(source)
     return ProblemSet(name, task, source, [_instructed(problem, instruction) for problem in problems])
@@ -192,7 +194,7 @@ def _instructed(problem: Problem, instruction: str | None) -> Problem:
     if problem.code:
         return replace(problem, prompt=f"```python\n{problem.code.stub.strip()}\n```\n\n{instruction}")
     if isinstance(prompt[-1], int):
-        raise InputError(f"problem {problem.id} is given as token ids; leave out --instruction")
+        raise InputError(f"problem {problem.id} is given as token ids; leave out {option('instruction')}")
     return replace(problem, prompt=with_paragraph(prompt, instruction))
 
 
@@ -209,11 +211,11 @@ def fetch(repo: str, file: str, revision: str) -> Path:
     except errors.GatedRepoError as error:
         raise InputError(
             f"{repo} is gated; accept its terms at https://huggingface.co/datasets/{repo}, then run `hf auth login` "
-            f"or set HF_TOKEN. If you have {file} already, give it with --data FILE"
+            f"or set HF_TOKEN. If you have {file} already, give it with {option('data', 'FILE')}"
         ) from error
     except Exception as error:  # The client lets through the errors of whichever HTTP library it is built on.
         cause = f"HTTP {error.response.status_code}" if isinstance(error, errors.HfHubHTTPError) else one_line(error)
         raise ThermoError(
             f"the data set {repo} could not be fetched from the Hub ({cause}); "
-            f"check the network and retry, or give a copy of its {file} with --data FILE"
+            f"check the network and retry, or give a copy of its {file} with {option('data', 'FILE')}"
         ) from error

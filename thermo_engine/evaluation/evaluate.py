@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from thermo_engine.api.results import Piece
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 from thermo_engine.evaluation.benchmarks import Problems
 from thermo_engine.evaluation.experiment import Experiment
 from thermo_engine.evaluation.folder import RunFolder, RunWriter
@@ -35,10 +35,12 @@ class Watcher:
 
 def run_experiment(experiment: Experiment, watcher: Watcher) -> RunFolder:
     if experiment.out is None:
-        raise InputError("give --out FOLDER, in which the run is kept")
+        raise InputError(f"give {option('out', 'FOLDER')}, in which the run is kept")
     plan = make_plan(experiment)
     if plan.problems.task == "code" and not experiment.allow_code_execution:
-        raise InputError(f"grading {plan.problems.name} runs code that the model wrote; add --allow-code-execution")
+        raise InputError(
+            f"grading {plan.problems.name} runs code that the model wrote; add {option('allow_code_execution', True)}"
+        )
     folder = RunFolder(experiment.out)
     with RunWriter(folder) as writer:
         # Read again under the lock: another writer may have come and gone since the plan was made.
@@ -116,7 +118,7 @@ def _check_cache(engine: "EngineClient | WorkerPool", work: list[Work]) -> None:
     if longest > capacity.tokens:
         raise InputError(
             f"a trace may reach {longest:,} tokens with its prompt, and the KV cache holds {capacity.tokens:,}; "
-            f"give --kv-cache {capacity.size_for(longest)} or more, or lower --max-tokens"
+            f"give {option('kv_cache', capacity.size_for(longest))} or more, or lower {option('max_tokens')}"
         )
 
 

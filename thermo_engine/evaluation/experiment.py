@@ -16,7 +16,7 @@ from thermo_engine.api.config import EngineConfig, Speculate
 from thermo_engine.api.options import Options
 from thermo_engine.api.sweeps import parse_taus, parse_temperatures
 from thermo_engine.checkpoint import Checkpoint
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 from thermo_engine.evaluation.benchmarks import Problems
 from thermo_engine.evaluation.manifest import SETTINGS, GradedTask
 from thermo_engine.readers import ColumnFlags, read_text
@@ -55,9 +55,10 @@ class Grid:
         width = len(taus or swept or range(_WIDTH))
         if swept and len(swept) != width:
             raise InputError(
-                f"--tau has {width} values and --temperature has {len(swept)}; equal budgets need as many of each"
+                f"{option('tau')} has {width} values and {option('temperature')} has {len(swept)}; "
+                "equal budgets need as many of each"
             )
-        for flag, values in (("--tau", taus), ("--temperature", swept)):
+        for flag, values in ((option("tau"), taus), (option("temperature"), swept)):
             _check_distinct(flag, values or [])
         fixed = _TEMPERATURE if swept else temperatures[0]
         return cls(
@@ -76,14 +77,14 @@ class Grid:
 
 def variants_of(options: Options) -> list[dict[str, Any]]:
     """Those of a user's own method: each τ at each temperature."""
-    _check_distinct("--tau", options.taus)
-    _check_distinct("--temperature", options.temperatures)
+    _check_distinct(option("tau"), options.taus)
+    _check_distinct(option("temperature"), options.temperatures)
     return [_variant(tau, heat) for tau in options.taus.tolist() for heat in options.temperatures.tolist()]
 
 
 def _check_distinct(flag: str, values: Any) -> None:
     if len(np.unique(np.float32(values), axis=0)) < len(values):
-        raise InputError(f"{flag} has a value twice; for more samples, raise -n")
+        raise InputError(f"{flag} has a value twice; for more samples, raise {option('n')}")
 
 
 def _variant(tau: Any, temperature: float) -> dict[str, Any]:
@@ -114,9 +115,9 @@ def parse_methods(given: Methods) -> dict[str, dict[str, Any]]:
     for name, table in tables:
         options = _checked(name, {} if table is None else table)
         if methods.setdefault(name, options) is not options and name not in METHODS:
-            raise InputError(f"--methods has two methods named {name!r}; rename one")
+            raise InputError(f"{option('methods')} has two methods named {name!r}; rename one")
     if not 1 <= len(methods) <= _MAX_METHODS:
-        raise InputError(f"--methods must have 1 to {_MAX_METHODS} methods, not {len(methods):,}")
+        raise InputError(f"{option('methods')} must have 1 to {_MAX_METHODS} methods, not {len(methods):,}")
     return {name: {} for name in METHODS if name in methods} | methods
 
 
@@ -130,24 +131,26 @@ def _listed(given: Any) -> Iterable[tuple[str, Any]]:
         elif text.lower().endswith(".toml"):
             yield from _from_file(Path(text).expanduser())
         else:
-            raise InputError(f"--methods must be a list from {','.join(METHODS)}, or a .toml file, not {brief(item)}")
+            raise InputError(
+                f"{option('methods')} must be a list from {','.join(METHODS)}, or a .toml file, not {brief(item)}"
+            )
 
 
 def _from_file(file: Path) -> Iterable[tuple[str, Any]]:
     try:
         tables = tomllib.loads(read_text(file))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"--methods {file} is not valid TOML: {error}") from None
+        raise InputError(f"{option('methods', file)} is not valid TOML: {error}") from None
     if tables.keys() == {"methods"} and isinstance(inner := tables["methods"], dict):
         tables = inner if all(isinstance(table, dict) for table in inner.values()) else tables
     if not tables:
-        raise InputError(f"--methods {file} has no methods; give {_EXAMPLE}")
+        raise InputError(f"{option('methods', file)} has no methods; give {_EXAMPLE}")
     for name, table in tables.items():
         if not isinstance(table, dict):
-            raise InputError(f"--methods {file}: `{name}` is outside any method; give {_EXAMPLE}")
-        for option in ("tau", "tau_gain"):  # A file of numbers is looked for beside the methods first.
-            if isinstance(value := table.get(option), str) and os.path.isfile(file.parent / value):
-                table[option] = str(file.parent / value)
+            raise InputError(f"{option('methods', file)}: `{name}` is outside any method; give {_EXAMPLE}")
+        for key in ("tau", "tau_gain"):  # A file of numbers is looked for beside the methods first.
+            if isinstance(value := table.get(key), str) and os.path.isfile(file.parent / value):
+                table[key] = str(file.parent / value)
         yield name, table
 
 
@@ -158,15 +161,15 @@ def _checked(name: object, table: object) -> dict[str, Any]:
         raise InputError(f"method {name!r} must be a mapping of options, such as {{'tau': 1.1}}, not {brief(table)}")
     if name in METHODS and table:
         raise InputError(f"method {name!r} is one of the paper's, and takes no options; give yours another name")
-    options = {str(option).replace("-", "_"): value for option, value in table.items()}
-    for option, value in options.items():
-        if option in _OPTIONS:
+    options = {str(key).replace("-", "_"): value for key, value in table.items()}
+    for key, value in options.items():
+        if key in _OPTIONS:
             continue
         if isinstance(value, Mapping):  # TOML reads the heading [tau1.1] as a table within a table.
-            raise InputError(f'method {name!r} holds a table {option!r}; quote a name with a dot: ["{name}.{option}"]')
-        close = get_close_matches(option, _OPTIONS, 1)
+            raise InputError(f'method {name!r} holds a table {key!r}; quote a name with a dot: ["{name}.{key}"]')
+        close = get_close_matches(key, _OPTIONS, 1)
         way_out = f"did you mean {close[0]!r}?" if close else f"a method may set {', '.join(_OPTIONS)}"
-        raise InputError(f"method {name!r} has no option {option!r}; {way_out}")
+        raise InputError(f"method {name!r} has no option {key!r}; {way_out}")
     return options
 
 

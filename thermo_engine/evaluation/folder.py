@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from thermo_engine.errors import InputError, ThermoError, warn
+from thermo_engine.errors import InputError, ThermoError, option, warn
 from thermo_engine.evaluation.manifest import Manifest, Problem, ProblemSet, Slot
 from thermo_engine.readers import Row, TraceRow
 from thermo_engine.readers.decoding import MAX_ROW_BYTES
@@ -50,7 +50,9 @@ class RunFolder:
 
     def manifest(self) -> Manifest:
         if not self.exists():
-            raise InputError(f"{self.path} is not a run: it has no {MANIFEST}; give the folder that was eval's --out")
+            raise InputError(
+                f"{self.path} is not a run: it has no {MANIFEST}; give the folder that was eval's {option('out')}"
+            )
         return Manifest.read(self.path / MANIFEST)
 
     def problems(self) -> dict[str, Problem]:
@@ -124,7 +126,7 @@ class RunWriter:
             folder.path.mkdir(parents=True, exist_ok=True)
             self._file = os.open(folder.path / TRACES, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         except OSError as error:
-            raise InputError(f"--out {folder.path} cannot be written: {error.strerror}") from None
+            raise InputError(f"{option('out', folder.path)} cannot be written: {error.strerror}") from None
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not os.path.samestat(os.fstat(self._file), os.stat(folder.path / TRACES)):
@@ -132,8 +134,12 @@ class RunWriter:
         except OSError as error:
             os.close(self._file)
             if isinstance(error, BlockingIOError):
-                raise InputError(f"another eval is writing to {folder.path}; wait, or give another --out") from None
-            raise InputError(f"--out {folder.path} cannot be locked ({error.strerror}); use another disk") from None
+                raise InputError(
+                    f"another eval is writing to {folder.path}; wait, or give another {option('out')}"
+                ) from None
+            raise InputError(
+                f"{option('out', folder.path)} cannot be locked ({error.strerror}); use another disk"
+            ) from None
 
     def begin(self, manifest: Manifest, problems: ProblemSet) -> None:
         """The manifest comes last: until it is there, the folder is not a run."""
@@ -235,13 +241,13 @@ def check_usable(folder: RunFolder) -> None:
     """A new run needs a folder with nothing in it that it could overwrite or be mixed with."""
     path = folder.path
     if os.path.isfile(path):
-        raise InputError(f"--out {path} is a file; name a folder")
+        raise InputError(f"{option('out', path)} is a file; name a folder")
     if folder.exists():
         return
     traces = path / TRACES
     if os.path.isfile(traces) and traces.stat().st_size:
-        raise InputError(f"--out {path} holds {TRACES} with no {MANIFEST}; give another --out")
+        raise InputError(f"{option('out', path)} holds {TRACES} with no {MANIFEST}; give another {option('out')}")
     # A start that was cut short leaves problems beside an empty traces.jsonl.
     for name in () if os.path.isfile(traces) else (PROBLEMS, GRADES, CUT_OFF):
         if os.path.exists(path / name):
-            raise InputError(f"--out {path} holds a {name} that is not a run's; give another --out")
+            raise InputError(f"{option('out', path)} holds a {name} that is not a run's; give another {option('out')}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from thermo_engine.api.options import Options
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 from thermo_engine.readers import Row
 from thermo_engine.voting import VoteRule
 
@@ -204,7 +204,7 @@ class Manifest:
         if differences:
             raise InputError(
                 f"{folder} holds a run with other settings: {'; '.join(differences)}. "
-                "Repeat its settings to resume it, or give another --out"
+                f"Repeat its settings to resume it, or give another {option('out')}"
             )
         return replace(
             self,

@@ -21,7 +21,7 @@ from thermo_engine.api.sweeps import parse_taus
 from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.checkpoint.source import folder_hash
 from thermo_engine.checkpoint.weights import HEAD, tensor_shapes
-from thermo_engine.errors import InputError, warn
+from thermo_engine.errors import InputError, option, warn
 from thermo_engine.evaluation.benchmarks import load_problems
 from thermo_engine.evaluation.experiment import METHODS, Experiment, Grid, parse_methods, variants_of
 from thermo_engine.evaluation.folder import CUT_OFF, RunFolder, StoredTrace, check_usable
@@ -134,9 +134,9 @@ class Plan:
 
 def make_plan(experiment: Experiment) -> Plan:
     methods, grid = parse_methods(experiment.methods), Grid.parse(experiment.tau, experiment.temperature)
-    limit = None if experiment.limit is None else whole_number(experiment.limit, "--limit", 1)
-    offset = whole_number(experiment.offset, "--offset", 0)
-    one_of(experiment.task or "math", "--task", get_args(GradedTask))
+    limit = None if experiment.limit is None else whole_number(experiment.limit, option("limit"), 1)
+    offset = whole_number(experiment.offset, option("offset"), 0)
+    one_of(experiment.task or "math", option("task"), get_args(GradedTask))
     folder = None if experiment.out is None else RunFolder(experiment.out)
     if folder:
         check_usable(folder)
@@ -147,14 +147,17 @@ def make_plan(experiment: Experiment) -> Plan:
 
     problems = _problems(experiment, earlier)
     if not (chosen := problems.problems[offset:][:limit]):
-        raise InputError(f"--offset {offset:,} skips all {len(problems.problems):,} problems; lower it")
+        raise InputError(f"{option('offset', offset)} skips all {len(problems.problems):,} problems; lower it")
     checkpoint = experiment.checkpoint()
     manifest = _new_manifest(experiment, checkpoint, problems, chosen, methods, grid, earlier)
     n = manifest.n
     if folder and earlier:
         manifest = earlier.extended(manifest, folder.path)
     if (traces := len(chosen) * sum(manifest.budget(method, n) for method in methods)) > MAX_RUN_TRACES:
-        raise InputError(f"this run has {traces:,} traces, and the limit is {MAX_RUN_TRACES:,}; lower -n or --limit")
+        raise InputError(
+            f"this run has {traces:,} traces, and the limit is {MAX_RUN_TRACES:,}; "
+            f"lower {option('n')} or {option('limit')}"
+        )
     slots = [slot for method in methods for slot in manifest.slots(method, n)]
     plan = Plan(folder, checkpoint, problems, manifest, [p.id for p in chosen], slots, experiment.speculate)
     plan.jobs  # noqa: B018 (Making them checks every prompt.)
@@ -169,7 +172,10 @@ def _problems(experiment: Experiment, earlier: Manifest | None) -> ProblemSet:
     if earlier and earlier.data_sha256 != problems.sha256 and not experiment.column:
         with suppress(InputError):
             if (without_options := load(column="options=")).sha256 == earlier.data_sha256:
-                warn(f"the prompts of {experiment.out} lack their options; to letter them in, give another --out")
+                warn(
+                    f"the prompts of {experiment.out} lack their options; "
+                    f"to letter them in, give another {option('out')}"
+                )
                 return without_options
     return problems
 
@@ -178,7 +184,7 @@ def _options(experiment: Experiment, own: Mapping[str, Any] | None = None) -> Op
     """The command's options, under those of one method."""
     given = {name: getattr(experiment, name) for name in (*SETTINGS, "vote", "n") if hasattr(experiment, name)}
     given |= own or {}
-    if one_of(given["vote"], "--vote", ("difficulty", "majority", "confidence")) == "confidence":
+    if one_of(given["vote"], option("vote"), ("difficulty", "majority", "confidence")) == "confidence":
         given["logprobs"] = True
     sweep = {name: given[name] for name in ("tau", "temperature", "n") if name in given}
     return options_of(
@@ -223,7 +229,7 @@ def _new_manifest(
             variants[name] = variants_of(own)
             changes = {key: value for key, value in resolved(own).items() if key in given or value != settings[key]}
         except InputError as error:
-            raise InputError(f"method {name!r}: {error}") from None
+            raise error.at(f"method {name!r}") from None
         own_methods[name] = OwnMethod(changes, len(variants[name]), own.n if "n" in given else None)
 
     # For equal budgets, each method gets as many traces as the widest sweep, unless it states its own n.

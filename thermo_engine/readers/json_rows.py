@@ -35,7 +35,7 @@ def json_values(text: IO[str], name: str) -> Iterator[tuple[str, object]]:
                 yield from _values(line.rstrip("\n"), name, number)
             except InputError as error:
                 if _ends_too_soon(line.rstrip("\n")) and all(map(_SPACE.fullmatch, text)):
-                    raise CutShort(str(error), f"{name}, line {number}") from None
+                    raise CutShort(error.template, f"{name}, line {number}") from None
                 raise
     else:
         yield from _values(

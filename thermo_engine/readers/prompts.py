@@ -7,10 +7,18 @@ from typing import Any
 
 from thermo_engine.answers import Task
 from thermo_engine.answers.extraction import boxed_answer
-from thermo_engine.errors import InputError, warn
+from thermo_engine.errors import InputError, option, warn
 from thermo_engine.readers.decoding import Source
 from thermo_engine.readers.json_rows import parse_cell
-from thermo_engine.readers.rows import PROMPT_COLUMNS, ColumnFlags, Columns, Row, column_key, parse_number
+from thermo_engine.readers.rows import (
+    PROMPT_COLUMNS,
+    ColumnFlags,
+    Columns,
+    Row,
+    column_key,
+    column_option,
+    parse_number,
+)
 from thermo_engine.readers.tables import read_rows
 
 OPTION_COLUMNS = ("options", "choices")
@@ -25,31 +33,31 @@ def options_of(row: Row) -> list[str]:
     if isinstance(cell, dict):
         by_letter = sorted(map(str, cell)) == list(LETTERS[: len(cell)])
         cell = [cell[letter] for letter in sorted(cell)] if by_letter else cell.get("text")  # The second is ARC's.
-    if not isinstance(cell, list) or not all(isinstance(option, str | int | float | None) for option in cell):
+    if not isinstance(cell, list) or not all(isinstance(choice, str | int | float | None) for choice in cell):
         return []
-    options = ["" if option is None else str(option).strip() for option in cell]
+    options = ["" if choice is None else str(choice).strip() for choice in cell]
     while options and not options[-1]:  # A table pads the questions that have fewer options than others.
         options.pop()
     if len(options) > len(LETTERS):
         raise row.error(
             f"`{row.column('options')}` has {len(options)} options, and letters are read only up to {LETTERS[-1]}; "
-            "write them into the prompt, and add --column options= to ignore that column"
+            f"write them into the prompt, and add {column_option('options')} to ignore that column"
         )
-    labels = [re.match(rf"\(?{letter}[.):．、]\s*", option) for letter, option in zip(LETTERS, options, strict=False)]
+    labels = [re.match(rf"\(?{letter}[.):．、]\s*", choice) for letter, choice in zip(LETTERS, options, strict=False)]
     if all(labels):
-        return [option[label.end() :] for option, label in zip(options, labels, strict=True) if label]
+        return [choice[label.end() :] for choice, label in zip(options, labels, strict=True) if label]
     return options
 
 
 def lettered(options: Sequence[str]) -> str:
-    return "\n".join(f"{letter}) {option}" for letter, option in zip(LETTERS, options, strict=False))
+    return "\n".join(f"{letter}) {choice}" for letter, choice in zip(LETTERS, options, strict=False))
 
 
 def are_listed(options: Sequence[str], text: str) -> bool:
     """Whether the text already has every option after its letter."""
     return all(
-        re.search(rf"(?<![A-Za-z]){letter}[.):：．、\]}}*\s]{{1,6}}{re.escape(option)}", text)
-        for letter, option in zip(LETTERS, options, strict=False)
+        re.search(rf"(?<![A-Za-z]){letter}[.):：．、\]}}*\s]{{1,6}}{re.escape(choice)}", text)
+        for letter, choice in zip(LETTERS, options, strict=False)
     )
 
 
@@ -97,8 +105,8 @@ def gold_text(row: Row) -> str | None:
     if row.is_named("gold"):
         return text
     raise row.error(
-        "`solution` has no \\boxed{} answer; name the gold answer's column with --column gold=NAME, "
-        "or take all of it with --column gold=solution"
+        f"`solution` has no \\boxed{{}} answer; name the gold answer's column with {column_option('gold', 'NAME')}, "
+        f"or take all of it with {column_option('gold', 'solution')}"
     )
 
 
@@ -112,7 +120,7 @@ def resolve_golds(golds: Sequence[Gold], *, keep_texts: bool = False) -> list[st
     if are_texts and are_indices and not all(gold.is_number for gold in chosen):
         warn(
             f"{chosen[0].where} is {chosen[0].text}, which is taken for an index from 0 but is also an option's "
-            "text; to settle it, write letters, or name a column of them with --column gold=NAME"
+            f"text; to settle it, write letters, or name a column of them with {column_option('gold', 'NAME')}"
         )
     return [_resolve(gold, are_indices, are_texts, keep_texts) if gold.options else gold.text for gold in golds]
 
@@ -129,7 +137,8 @@ def _resolve(gold: Gold, are_indices: bool, are_texts: bool, keep_texts: bool) -
     raise InputError(
         f"{gold.where} is {gold.text[:40]!r}, but with {len(letters)} options it must be a letter up to {letters[-1]}, "
         f"an index from 0 to {len(letters) - 1}, or in every row an option's text; "
-        "name another column with --column gold=NAME, or ignore the options with --column options="
+        f"name another column with {column_option('gold', 'NAME')}, "
+        f"or ignore the options with {column_option('options')}"
     )
 
 
@@ -182,7 +191,7 @@ def prompts_in(rows: Iterable[Row]) -> list[PromptRow]:
         if id_ in prompts:
             raise row.error(
                 f"the id {id_!r} is already taken by {prompts[id_].where}; "
-                "give each row its own, or number the rows with --column id="
+                f"give each row its own, or number the rows with {column_option('id')}"
             )
         if (prompt := prompt_of(row)) is None:
             raise row.missing("prompt")
@@ -192,7 +201,7 @@ def prompts_in(rows: Iterable[Row]) -> list[PromptRow]:
     if unread := next((row for row in plain if row.structure("options")), None):
         warn(
             f"{unread.where}: `{unread.column('options')}` is not a list of options, and is left out of the prompt; "
-            'write it as ["first", "second"], or ignore it with --column options='
+            f'write it as ["first", "second"], or ignore it with {column_option("options")}'
         )
     return list(prompts.values())
 
@@ -202,7 +211,10 @@ def implied_task(prompts: Sequence[PromptRow]) -> Task:
     if not (plain := [prompt for prompt in prompts if not prompt.options]):
         return "choice"
     if len(plain) < len(prompts):
-        warn(f"{plain[0].where}: this row has no options, and others do; answers are read as math unless --task says")
+        warn(
+            f"{plain[0].where}: this row has no options, and others do; "
+            f"answers are read as math unless {option('task')} says"
+        )
     return "math"
 
 
@@ -243,7 +255,9 @@ def _with_options(prompt: Prompt, options: list[str], row: Row) -> Prompt:
     if isinstance(prompt, str):
         text = prompt
     elif isinstance(prompt[0], int):
-        raise row.error("options cannot be added to token ids; if they are there already, add --column options=")
+        raise row.error(
+            f"options cannot be added to token ids; if they are there already, add {column_option('options')}"
+        )
     else:
         text = "\n".join(str(message["content"]) for message in prompt if isinstance(message, dict))
     return prompt if are_listed(options, text) else with_paragraph(prompt, _encodable(row, lettered(options)))

@@ -15,7 +15,7 @@ from functools import lru_cache
 from typing import Literal
 
 from thermo_engine.answers.extraction import without_colours
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 from thermo_engine.readers.decoding import Source, name_of
 from thermo_engine.readers.json_rows import parse_cell
 
@@ -67,9 +67,14 @@ class Columns:
         _LOG.info("Columns of %s: %s", name_of(path), ", ".join(taken))
 
 
+def column_option(role: str, name: str = "") -> str:
+    """For a message: the setting that reads `role` from the column `name`, or from no column."""
+    return option("column", f"{role}={name}")
+
+
 def refuse_column_flags(flags: ColumnFlags, source: object) -> None:
     if flags:
-        raise InputError(f"--column names the columns of a table, and {source} is not one; leave it out")
+        raise InputError(f"{option('column')} names the columns of a table, and {source} is not one; leave it out")
 
 
 def _parse(flags: ColumnFlags, roles: Roles) -> dict[str, str]:
@@ -82,11 +87,11 @@ def _parse(flags: ColumnFlags, roles: Roles) -> dict[str, str]:
     for flag in [flags] if isinstance(flags, str) else flags or ():
         given, equals, name = map(str.strip, str(flag).partition("="))
         if not equals:
-            raise InputError(f"--column must be ROLE=NAME, such as prompt=item.body, not {flag!r}")
+            raise InputError(f"{option('column')} must be ROLE=NAME, such as prompt=item.body, not {flag!r}")
         if (role := spellings.get(column_key(given))) is None:
-            raise InputError(f"--column {flag}: the role must be one of {', '.join(roles)}, not {given!r}")
+            raise InputError(f"{option('column', flag)}: the role must be one of {', '.join(roles)}, not {given!r}")
         if named.setdefault(role, name) != name:
-            raise InputError(f"--column gives the role {role} to both `{named[role]}` and `{name}`; keep one")
+            raise InputError(f"{option('column')} gives the role {role} to both `{named[role]}` and `{name}`; keep one")
     return named
 
 
@@ -125,7 +130,9 @@ class Row:
         if len(columns) > 4:  # Of many usual names, the roles' own and one other are enough to show.
             columns = sorted({*names, next(column for column in columns if column not in names)})
         found = ", ".join(map(_shown, self.headers[:12]))
-        way_out = f"; name it with --column {names[0]}=NAME" if self.columns and names[0] in self.columns.roles else ""
+        way_out = ""
+        if self.columns and names[0] in self.columns.roles:
+            way_out = f"; name it with {column_option(names[0], 'NAME')}"
         wanted = " or ".join(f"`{column}`" for column in columns or names)
         return self.error(f"expected a column named {wanted}, but found {found}{way_out}")
 

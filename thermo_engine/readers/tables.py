@@ -13,7 +13,7 @@ from thermo_engine.errors import InputError, needs_extra, warn
 from thermo_engine.readers import decoding
 from thermo_engine.readers.decoding import CutShort, Source, as_text, name_of, open_bytes
 from thermo_engine.readers.json_rows import json_values
-from thermo_engine.readers.rows import Columns, Commas, Row, column_key, is_blank
+from thermo_engine.readers.rows import Columns, Commas, Row, column_key, column_option, is_blank
 
 
 def read_rows(
@@ -50,7 +50,7 @@ def _with_roles(rows: Iterator[Row], columns: Columns, name: str) -> Iterator[Ro
         yield row
     if unseen and headers:
         raise InputError(
-            f"--column {unseen[0]}={columns.named[unseen[0]]}: {name} has no such column; "
+            f"{column_option(unseen[0], columns.named[unseen[0]])}: {name} has no such column; "
             f"it has {', '.join(header[:40] for header in headers[:12])}"
         )
 
@@ -99,7 +99,7 @@ def _text_rows(text: IO[str], name: str, suffix: str, columns: Sequence[str], li
         text.seek(0)
         raise InputError(
             f"{name}, line 1: expected a header with columns such as {', '.join(columns[:4])}, "
-            f"but found {text.readline(80).strip()!r}; name other columns with --column ROLE=NAME"
+            f"but found {text.readline(80).strip()!r}; name other columns with {column_option('ROLE', 'NAME')}"
         )
 
 
@@ -341,5 +341,5 @@ def _two_prompts(row: Row) -> str | None:
     """A prompt is often its question with an instruction, so only a bare number is suspect."""
     first, *others = [*row.texts("prompt")] or [("", "")]
     if others and first[1].strip().isdecimal():
-        return f"`{first[0]}` is used as the prompt, but is only a number; try --column prompt={others[0][0]}"
+        return f"`{first[0]}` is used as the prompt, but is only a number; try {column_option('prompt', others[0][0])}"
     return None

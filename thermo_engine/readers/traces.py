@@ -10,10 +10,10 @@ from typing import Literal
 
 from thermo_engine.answers import Equivalence, Task, extract_answer, is_correct
 from thermo_engine.answers.extraction import TASKS
-from thermo_engine.errors import warn
+from thermo_engine.errors import option, warn
 from thermo_engine.readers.decoding import Source, name_of
 from thermo_engine.readers.prompts import GOLD_COLUMNS, OPTION_COLUMNS, REFERENCE_COLUMNS, options_of
-from thermo_engine.readers.rows import PROMPT_COLUMNS, ColumnFlags, Columns, Row, column_key
+from thermo_engine.readers.rows import PROMPT_COLUMNS, ColumnFlags, Columns, Row, column_key, column_option
 from thermo_engine.readers.tables import read_rows
 from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
 from thermo_engine.voting.rules import confidence_weight
@@ -94,8 +94,8 @@ class TraceRow:
             role, logprobs = "mean_logprob", [mean]
         elif (logprobs := row.structure(role := "logprobs")) is None:
             raise row.error(
-                "--vote confidence needs `logprobs`, as `generate --logprobs` writes them, or `mean_logprob`; "
-                "name the column with --column logprobs=NAME"
+                f"{option('vote', 'confidence')} needs `logprobs`, as `generate --logprobs` writes them, "
+                f"or `mean_logprob`; name the column with {column_option('logprobs', 'NAME')}"
             )
         if not isinstance(logprobs, list) or not all(map(_is_logprob, logprobs)):
             form = "a list with a log-probability for each token" if role == "logprobs" else "a log-probability"
@@ -184,7 +184,7 @@ def _samples(row: Row) -> list[Row] | None:
         if len(values) != count:
             raise row.error(
                 f"`{row.column(role)}` has {len(values)} values for the {count} samples in `{row.column(first)}`; "
-                f"correct it, or ignore it with --column {role}="
+                f"correct it, or ignore it with {column_option(role)}"
             )
     samples = []
     for number, values_of_one in enumerate(zip(*cells.values(), strict=True), 1):
@@ -249,7 +249,10 @@ def read_problems(
     if where := next((each.repeated for each in gatherings.values() if each.repeated), None):
         warn(f"{where}: an earlier row has the same id, τ and sample; both vote")
     if cause := gold_check.suspicion():
-        warn(f"{name_of(path)}: `answer` looks like the gold answer: {cause}; --column answer=answer keeps this vote")
+        warn(
+            f"{name_of(path)}: `answer` looks like the gold answer: {cause}; "
+            f"{column_option('answer', 'answer')} keeps this vote"
+        )
     return [gathering.finish() for gathering in gatherings.values()]
 
 
@@ -284,7 +287,7 @@ class _GoldCheck:
             return None
         if self._rows == len(self._by_id) and (self._unread_list or self._are_questions):
             samples = self._unread_list or "NAME"
-            return f"each id has one row and no text. To vote on samples, add --column text={samples}"
+            return f"each id has one row and no text. To vote on samples, add {column_option('text', samples)}"
         disagreeing = 0
         for task in {task for task, _, _ in self._differing}:
             with Equivalence(task) as equivalence:
@@ -294,7 +297,7 @@ class _GoldCheck:
             return None
         return (
             f"it is constant for each id, and disagrees with {disagreeing:,} of {self._rows:,} texts. "
-            "To vote on the texts, add --column gold=answer"
+            f"To vote on the texts, add {column_option('gold', 'answer')}"
         )
 
 
@@ -392,7 +395,10 @@ def _tau(row: Row, is_needed: bool) -> float:
     if tau is None and is_needed:
         if row.has("tau"):
             raise row.missing("tau")
-        raise row.error("there is no `tau`; name its column with --column tau=NAME, or use --vote majority")
+        raise row.error(
+            "there is no `tau`; "
+            f"name its column with {column_option('tau', 'NAME')}, or use {option('vote', 'majority')}"
+        )
     if tau is not None and not 0 < tau < math.inf:
         raise row.error(f"`tau` must be above 0, not {tau:g}")
     return tau or 1.0

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, get_args
 
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 
 Method = Literal["difficulty", "majority", "confidence", "weighted"]
 Route = Literal["easy", "hard"]
@@ -32,17 +32,17 @@ class VoteRule:
 
     def __post_init__(self) -> None:
         if self.method not in get_args(Method):
-            raise InputError(f"--vote must be difficulty, majority or confidence, not {self.method!r}")
+            raise InputError(f"{option('vote')} must be difficulty, majority or confidence, not {self.method!r}")
         if not _is_finite(self.theta) or not 0 <= self.theta <= 1:
-            raise InputError(f"--theta is a share of the low traces, from 0 to 1, not {self.theta!r}")
+            raise InputError(f"{option('theta')} is a share of the low traces, from 0 to 1, not {self.theta!r}")
         if not _is_finite(self.beta):
-            raise InputError(f"--beta must be a finite number, such as 1.25, not {self.beta!r}")
+            raise InputError(f"{option('beta')} must be a finite number, such as 1.25, not {self.beta!r}")
         if self.low is not None and not (_is_finite(self.low) and isinstance(self.low, Integral) and self.low >= 1):
-            raise InputError(f"--low is how many τ count as low, a whole number from 1 up, not {self.low!r}")
+            raise InputError(f"{option('low')} is how many τ count as low, a whole number from 1 up, not {self.low!r}")
         if not _is_finite(self.stop_confidence) or not 0.5 < self.stop_confidence <= MAX_STOP_CONFIDENCE:
             raise InputError(
-                f"--early-stop-confidence is a probability above 0.5 and at most {MAX_STOP_CONFIDENCE}, such as 0.95, "
-                f"not {self.stop_confidence!r}"
+                f"{option('early_stop_confidence')} is a probability above 0.5 and at most {MAX_STOP_CONFIDENCE}, "
+                f"such as 0.95, not {self.stop_confidence!r}"
             )
 
     @property

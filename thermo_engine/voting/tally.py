@@ -8,7 +8,7 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import NamedTuple
 
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 from thermo_engine.voting.rules import VoteRule
 
 UNIT_WEIGHT = 1 << 1074  # Every float is a whole multiple of 2⁻¹⁰⁷⁴, so on this scale weights add up exactly.
@@ -43,7 +43,7 @@ def enrol(taus: Sequence[float], samples: Sequence[int], rule: VoteRule) -> list
     by_difficulty = rule.method == "difficulty"
     n_low = rule.low or max(1, len(levels) // 2) if by_difficulty else len(levels)
     if levels and n_low > len(levels):
-        raise InputError(f"--low is {n_low}, but the traces have only {len(levels)} distinct τ")
+        raise InputError(f"{option('low')} is {n_low}, but the traces have only {len(levels)} distinct τ")
     low = set(levels[:n_low])
     weights = _weights(levels, rule.beta) if by_difficulty else dict.fromkeys(levels, UNIT_WEIGHT)
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Literal, get_args
 
 from thermo_engine.answers.equivalence import Equivalence
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, option
 from thermo_engine.voting.rules import Pool, Vote, VoteRule
 from thermo_engine.voting.tally import Ballot, Tally, VoteTotals, enrol
 
@@ -29,9 +29,11 @@ class VoteTracker:
         early_stop: EarlyStop = "off",
     ) -> None:
         if early_stop not in get_args(EarlyStop):
-            raise InputError(f"--early-stop must be off, exact or confident, not {early_stop!r}")
+            raise InputError(f"{option('early_stop')} must be off, exact or confident, not {early_stop!r}")
         if early_stop != "off" and rule.method == "weighted":
-            raise InputError("--early-stop cannot know what an unfinished trace will weigh; leave out one of the two")
+            raise InputError(
+                f"{option('early_stop')} cannot know what an unfinished trace will weigh; leave out one of the two"
+            )
         self._rule, self._early_stop = rule, early_stop
         self._voters = enrol(taus, samples, rule)
         self.order = sorted(range(len(self._voters)), key=lambda index: self._voters[index].position)

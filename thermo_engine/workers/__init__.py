@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from thermo_engine.api.checks import whole_number
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.checkpoint import Checkpoint
-from thermo_engine.errors import InputError, needs_extra
+from thermo_engine.errors import InputError, needs_extra, option
 from thermo_engine.workers.config import WorkerConfig
 
 if TYPE_CHECKING:
@@ -24,16 +24,18 @@ def open_engines(
     """What a command runs its jobs on: an engine in this process, or `workers` of them."""
     if workers is None:
         if ray_address is not None:
-            raise InputError("--ray-address needs --workers N, the number of engines to start there")
+            raise InputError(
+                f"{option('ray_address')} needs {option('workers', 'N')}, the number of engines to start there"
+            )
         from thermo_engine.api.engine import EngineClient  # Imports torch, which takes seconds.
 
         with EngineClient(checkpoint, setup) as engine:
             yield engine
         return
 
-    workers = whole_number(workers, "--workers", 1, _MAX_WORKERS)
+    workers = whole_number(workers, option("workers"), 1, _MAX_WORKERS)
     recipe = WorkerConfig.of(checkpoint, setup)
-    with needs_extra("ray", "--workers"):
+    with needs_extra("ray", option("workers")):
         from thermo_engine.workers.cluster import connected
         from thermo_engine.workers.pool import WorkerPool
     with (

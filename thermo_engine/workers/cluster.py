@@ -8,7 +8,7 @@ from unittest import mock
 
 import ray
 
-from thermo_engine.errors import InputError, ThermoError
+from thermo_engine.errors import InputError, ThermoError, option
 from thermo_engine.kernels.machine import usable_cores
 from thermo_engine.workers.config import WorkerConfig, WorkerResources
 
@@ -41,15 +41,16 @@ def place_workers(nodes: list[dict[str, float]], workers: int, recipe: WorkerCon
         each = recipe.threads or 1
         if (room := sum(min(gpu, core // each) for gpu, core in zip(gpus, cores, strict=True))) < workers:
             raise InputError(
-                f"--workers {workers} needs a GPU for each, and Ray has room for {room}; lower it, or use --device cpu"
+                f"{option('workers', workers)} needs a GPU for each, and Ray has room for {room}; "
+                f"lower it, or use {option('device', 'cpu')}"
             )
         return WorkerResources(gpu=True, cores=each, share=1)
     for each in [recipe.threads] if recipe.threads else range(max(cores), 0, -1):
         if sum(core // each for core in cores) >= workers:
             return WorkerResources(gpu=False, cores=each, share=1 / min(workers, max(cores) // each))
     raise InputError(
-        f"--workers {workers} needs {recipe.threads or 1} CPUs for each, and Ray has {sum(cores)} in all; "
-        "lower --workers or --threads"
+        f"{option('workers', workers)} needs {recipe.threads or 1} CPUs for each, and Ray has {sum(cores)} in all; "
+        f"lower {option('workers')} or {option('threads')}"
     )
 
 
@@ -65,7 +66,7 @@ def start_privately(cores: int) -> None:
         except (AttributeError, ImportError):  # These names are Ray's own, and any release may drop them.
             raise ThermoError(
                 f"Ray {ray.__version__} cannot be kept to this machine; "
-                "install Ray 2.61, or run `ray start --head` yourself and give --ray-address auto"
+                f"install Ray 2.61, or run `ray start --head` yourself and give {option('ray_address', 'auto')}"
             ) from None
         ray.init(
             "local",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from thermo_engine.api.checks import one_of
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.checkpoint import Checkpoint
+from thermo_engine.errors import option
 
 if TYPE_CHECKING:
     from thermo_engine.api.engine import EngineClient
@@ -30,7 +31,8 @@ class WorkerConfig(EngineConfig):
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, setup: EngineConfig) -> Self:
-        name, device = checkpoint.name, one_of(setup.device, "with --workers, --device", ("auto", "cpu", "cuda"))
+        name = checkpoint.name
+        device = one_of(setup.device, f"with {option('workers')}, {option('device')}", ("auto", "cpu", "cuda"))
         changes: dict[str, Any] = {
             "revision": checkpoint.revision,  # The driver's commit, so that a branch that moves cannot mix two models.
             "device": "cpu" if device == "auto" and setup.backend.startswith("cpu") else device,

@@ -12,7 +12,7 @@ from ray.util import ActorPool
 from thermo_engine.api.config import Capacity
 from thermo_engine.api.job import Job
 from thermo_engine.api.results import Piece, Result
-from thermo_engine.errors import ThermoError
+from thermo_engine.errors import ThermoError, option
 from thermo_engine.workers.config import WorkerConfig, WorkerResources
 
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ class PoolStream:
         _check_alike(self._promised.settings, result.settings)
         room = self._promised.capacity.tokens - len(job.tokens)
         if result.settings["max_tokens"] < min(job.max_tokens, room):
-            raise ThermoError("a worker restarted with a KV cache too small for its traces; give --kv-cache")
+            raise ThermoError(f"a worker restarted with a KV cache too small for its traces; give {option('kv_cache')}")
 
 
 def _pieces(result: Result) -> Iterator[Piece]:
@@ -142,7 +142,7 @@ def _pieces(result: Result) -> Iterator[Piece]:
 def _check_alike(one: dict[str, Any], other: dict[str, Any]) -> None:
     for name in ("backend", "dtype"):
         if one[name] != other[name]:
-            raise ThermoError(f"the workers differ: one has {one[name]} and another {other[name]}; give --{name}")
+            raise ThermoError(f"the workers differ: one has {one[name]} and another {other[name]}; give {option(name)}")
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from thermo_engine.errors import InputError, warn
+from thermo_engine.errors import InputError, option, warn
 from thermo_engine.evaluation.analyses import TITLES, read_analyses
 from thermo_engine.evaluation.folder import MANIFEST, PROBLEMS, TRACES, RunFolder
 from thermo_engine.evaluation.grades import grade_run
@@ -71,7 +71,7 @@ class Report:
     def export(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Each table that has rows as NAME.csv, NAME.md and NAME.tex, and each figure as NAME.pdf and NAME.svg."""
         if (path := Path(folder).expanduser()).is_file():
-            raise InputError(f"{path} is a file; --export writes several tables, so name a folder")
+            raise InputError(f"{path} is a file; an export has several files, so name a folder")
         files: dict[str, bytes] = {}
         for name, rows, as_shown in self._exports():
             texts = {"csv": to_csv(rows), "md": to_markdown(*as_shown), "tex": to_latex(*as_shown)}
@@ -84,7 +84,7 @@ class Report:
         try:
             from thermo_engine.evaluation.report import charts  # Needs matplotlib.
         except InputError as error:
-            warn(f"only the tables are exported, since {error}")
+            warn(f"only the tables are exported, since {error.template}")
             return {}
         from thermo_engine.evaluation.report.charts import draw_analysis
 
