@@ -6,6 +6,8 @@ import sys
 import pyarrow
 import pyarrow.parquet
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from thermo_engine.errors import InputError
 from thermo_engine.readers import Row, decoding, read_problems, read_prompts, read_text
@@ -36,9 +38,50 @@ def plain(prompts):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(("name", "text"), [("p.csv", CSV), ("p.jsonl", JSONL)], ids=["csv", "jsonl"])
+@pytest.mark.filterwarnings("ignore:.*is read as cp1252")
 def test_encoding_and_line_ends_change_nothing(prompts_in, name, text, encoding, line_end):
     assert plain(prompts_in(name, text.replace("\n", line_end).encode(encoding))) == ROWS
     assert read_text(name) == text
+
+
+@pytest.mark.parametrize(
+    ("prompt", "encoding"),
+    [
+        ("What is 2 × 3 ÷ 4?", "cp1252"),
+        ("Café", "cp1252"),
+        ("一加一等于几？请一步一步地思考。", "gbk"),
+        ("一に一を足すといくつになりますか。", "cp932"),
+        ("일 더하기 일은 얼마입니까?", "cp949"),
+    ],
+)
+def test_a_windows_code_page_is_read_and_named(prompts_in, prompt, encoding):
+    with pytest.warns(UserWarning, match="p.csv is not UTF-8, and is read as"):
+        assert prompts_in("p.csv", f"prompt\n{prompt}\n".encode(encoding))[0].prompt == prompt
+
+
+def test_damaged_utf8_is_never_read_in_silence(prompts_in):
+    with pytest.warns(UserWarning, match="p.csv is not UTF-8"):
+        prompts_in("p.csv", "prompt\nCafé\n".encode() + b"caf\xe9\n")
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
+@example('<meta charset="windows-1252"> Café')
+@example("# coding: gbk\n一加一")
+@example("ID3,Café")
+@example("%PDF-é")
+@example("\x1b[1m1\x1b[0m \x1b$B")
+@example("+ADw- ~{<:Ky~} é")
+@pytest.mark.filterwarnings("error")
+def test_valid_utf8_is_never_misread(text):
+    assert decoding.as_text(io.BytesIO(text.encode()), "a file").read() == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("ascii_bytes", [(1 << 20) - 1, 3 << 20])
+@pytest.mark.filterwarnings("ignore:.*is read as cp1252")
+def test_the_only_accent_may_come_late(ascii_bytes, encoding):
+    text = ("1 + 1?\n" * ascii_bytes)[:ascii_bytes] + "é\n"
+    assert decoding.as_text(io.BytesIO(text.encode(encoding)), "a file").read()[-2:] == "é\n"
 
 
 LAYOUTS = {
@@ -120,8 +163,9 @@ def test_prompt_may_be_messages_or_token_ids(prompts_in):
         ("p.jsonl", "// mine\n" + JSONL, "line 1: not valid JSON: Expecting value at column 1; JSON has no comments"),
         ("p.csv", CSV + "9,b,#DIV/0!\n", "line 5: `answer` is #DIV/0!, a spreadsheet's error"),
         ("p.csv", "prompt\n", "p.csv has no rows"),
-        ("p.csv", "prompt\nСколько будет\n".encode("cp1251"), "line 2: this is not valid UTF-8"),
-        ("p.csv", "prompt\nCafé\n".encode() + b"caf\xe9\n", "line 3: this is not valid UTF-8"),
+        ("p.csv", "prompt\nCafé\n".encode() + b"caf\xc3", "line 3: this is not valid UTF-8"),
+        ("p.csv", b"prompt\nWhat is\0 this?\n" + b"And this?\n" * 9, "line 2: there is a NUL byte"),
+        ("p.csv.gz", b"\x1f\x8b\x08\0", "is compressed"),
         ("p.xlsx", b"PK\x03\x04", "save it as CSV"),
         ("p.parquet", b"PAR1 cut short", "not a readable Parquet file"),
         ("p.jsonl", JSONL + '{"prompt": "cut', "p.jsonl, line 3: not valid JSON"),

@@ -1,29 +1,25 @@
-"""Opens a file or standard input, and works out the encoding of its text."""
+"""Opens a file or standard input as text, and refuses one that is not text or has a line over the limit."""
 
 import codecs
 import io
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO
 
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, warn
 
 Source = str | os.PathLike[str]
 
 MAX_ROW_BYTES = 256 << 20  # `generate` writes about 60 MB for 110 traces of 16,000 tokens with log-probabilities
 
 _CHUNK = 1 << 20
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-]
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# What Windows saves in the West, China, Japan and Korea. With a second one-byte code page to choose from, chardet
+# misreads short files: it takes `Café` for Cyrillic.
+_CODE_PAGES = ("cp1252", "gb18030", "cp950", "cp932", "cp949")
 _NOT_TEXT = {
     b"PK\x03\x04": "is a spreadsheet or a zip archive; save it as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "is a spreadsheet; save it as CSV",
@@ -49,7 +45,7 @@ class CutShort(InputError):
 
 @contextmanager
 def open_bytes(path: Source) -> Iterator[IO[bytes]]:
-    """A seekable file: a pipe is copied first, as finding the encoding takes a pass of its own."""
+    """A seekable file: a pipe is copied first, since a file is checked in one pass and read in another."""
     name = name_of(path)
     with ExitStack() as stack:
         try:
@@ -70,7 +66,17 @@ def open_bytes(path: Source) -> Iterator[IO[bytes]]:
 
 def as_text(file: IO[bytes], name: str, *, may_be_torn: bool = False) -> IO[str]:
     """The file's text, with every kind of line end read as a line feed. A torn last character is read as U+FFFD."""
-    return io.TextIOWrapper(file, _encoding(file, name, may_be_torn), errors="replace")
+    import chardet  # Loaded here, so that commands which read no file do not wait for it.
+
+    found = chardet.detect(
+        _sample(file, name), max_bytes=2 * _CHUNK, include_encodings=_UNICODE + _CODE_PAGES, compat_names=False
+    )
+    encoding = found["encoding"] or "utf-8"  # chardet names none for text that starts like a binary format.
+    _check_text(file, name, encoding, may_be_torn)
+    if encoding not in _UNICODE:
+        warn(f"{name} is not UTF-8, and is read as {encoding}; if its letters come out wrong, save it as UTF-8")
+    file.seek(0)
+    return io.TextIOWrapper(file, encoding, errors="replace")
 
 
 def whole(text: IO[str], name: str, what: str = "the file") -> str:
@@ -83,7 +89,7 @@ def whole(text: IO[str], name: str, what: str = "the file") -> str:
 
 
 def read_text(path: Source) -> str:
-    """All of a text file, or of standard input for `-`, in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    """All of a text file, or of standard input for `-`."""
     with open_bytes(path) as file, as_text(file, name_of(path)) as text:
         return whole(text, name_of(path))
 
@@ -101,28 +107,16 @@ def _chunks(file: IO[bytes], name: str) -> Iterator[bytes]:
         yield chunk
 
 
-def _encoding(file: IO[bytes], name: str, may_be_torn: bool) -> str:
-    head = file.read(4096)
-    for start, complaint in _NOT_TEXT.items():
-        if head.startswith(start):
-            raise InputError(f"{name} {complaint}")
-    encoding = next((encoding for mark, encoding in _MARKS if head.startswith(mark)), "utf-8")
-    if encoding == "utf-8":
-        # With no mark, UTF-16 shows by the zero half of each ASCII character.
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if max(even, odd) > 4 * min(even, odd) + len(head) // 16:
-            encoding = "utf-16-be" if even > odd else "utf-16-le"
-    bad_line = _first_bad_line(file, name, encoding)
-    if bad_line and encoding == "utf-8" and _looks_western(file, name) and not _first_bad_line(file, name, "cp1252"):
-        encoding = "cp1252"
-    elif bad_line and _first_bad_line(file, name, encoding, to_the_end=not may_be_torn):
-        family = "-".join(encoding.upper().split("-")[:2])
-        raise InputError(f"{name}, line {bad_line}: this is not valid {family} text; save the file as UTF-8")
+def _sample(file: IO[bytes], name: str) -> bytes:
+    """The first stretch that is more than plain ASCII, which says nothing of an encoding and may run for gigabytes."""
+    chunks = _chunks(file, name)
+    return next((chunk + next(chunks, b"") for chunk in chunks if not chunk.isascii() or b"\0" in chunk), b"")
+
+
+def _check_text(file: IO[bytes], name: str, encoding: str, may_be_torn: bool) -> None:
     file.seek(0)
-    return encoding
-
-
-def _first_bad_line(file: IO[bytes], name: str, encoding: str, *, to_the_end: bool = True) -> int | None:
+    if complaint := _NOT_TEXT.get(start := file.read(4)) or _NOT_TEXT.get(start[:2]):
+        raise InputError(f"{name} {complaint}")
     file.seek(0)
     decoder, line = codecs.getincrementaldecoder(encoding)("strict"), 1
     try:
@@ -131,14 +125,7 @@ def _first_bad_line(file: IO[bytes], name: str, encoding: str, *, to_the_end: bo
             line += text.count("\n")
             if nul:
                 raise InputError(f"{name}, line {line}: there is a NUL byte, so this is not text; save it as UTF-8")
-        decoder.decode(b"", final=to_the_end)
+        decoder.decode(b"", final=not may_be_torn)
     except UnicodeDecodeError as error:
-        return line + error.object[: error.start].count(b"\n")
-    return None
-
-
-def _looks_western(file: IO[bytes], name: str) -> bool:
-    """Nearly any bytes decode as Windows-1252, so rule out damaged UTF-8 and the long runs of other alphabets."""
-    file.seek(0)
-    foreign = re.compile(rb"[\xc2-\xcf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x80-\xff]{4}")
-    return not any(foreign.search(chunk) for chunk in _chunks(file, name))
+        line += error.object[: error.start].count(b"\n")
+        raise InputError(f"{name}, line {line}: this is not valid {encoding.upper()} text; save it as UTF-8") from None

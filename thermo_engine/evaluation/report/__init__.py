@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from thermo_engine.errors import InputError, option, warn
+from thermo_engine.errors import InputError, warn
 from thermo_engine.evaluation.analyses import TITLES, read_analyses
 from thermo_engine.evaluation.folder import MANIFEST, PROBLEMS, TRACES, RunFolder
 from thermo_engine.evaluation.grades import grade_run
