@@ -15,8 +15,7 @@ import ray
 from tests.checkpoint.test_adapter import write_adapter
 from thermo_engine import InputError, ThermoError
 from thermo_engine.cli import main
-from thermo_engine.workers.cluster import place_workers, start_privately
-from thermo_engine.workers.config import WorkerConfig, WorkerResources
+from thermo_engine.workers.cluster import WorkerConfig, WorkerResources, place_workers, start_privately
 
 PROBLEMS, TRACES = 20, 330
 

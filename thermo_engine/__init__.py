@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any
 from thermo_engine.errors import InputError, ThermoError
 
 if TYPE_CHECKING:
-    from thermo_engine.analysis.analyze import analyze
+    from thermo_engine.analysis import analyze
     from thermo_engine.api.engine import Engine
     from thermo_engine.api.launcher import Stream
     from thermo_engine.api.results import Piece, Result, Trace
     from thermo_engine.evaluation.analyses import Analysis
     from thermo_engine.evaluation.evaluate import evaluate
     from thermo_engine.evaluation.report import Report
-    from thermo_engine.voting import Vote
-    from thermo_engine.voting.functions import extract_answer, grade, vote
+    from thermo_engine.voting import Vote, extract_answer, grade, vote
 
 __all__ = [
     "Analysis",
@@ -47,11 +46,11 @@ _HOMES = {
     "Stream": "api.launcher",
     "Trace": "api.results",
     "Vote": "voting",
-    "analyze": "analysis.analyze",
+    "analyze": "analysis",
     "evaluate": "evaluation.evaluate",
-    "extract_answer": "voting.functions",
-    "grade": "voting.functions",
-    "vote": "voting.functions",
+    "extract_answer": "voting",
+    "grade": "voting",
+    "vote": "voting",
 }
 
 

@@ -15,13 +15,12 @@ from tests.analysis.endpoint import endpoint
 from tests.scripted import script_replies
 from tests.tiny import load_reference, make_checkpoint
 from thermo_engine import Engine, InputError, Report, analyze, evaluate
-from thermo_engine.analysis.config import AnalysisConfig
-from thermo_engine.analysis.context import AnalysisContext
+from thermo_engine.analysis.context import AnalysisConfig, AnalysisContext
 from thermo_engine.analysis.quality import repetition, safe_range
 from thermo_engine.analysis.records import from_file
-from thermo_engine.analysis.summaries import correlation_over_units, moments
 from thermo_engine.checkpoint import open_checkpoint
 from thermo_engine.cli import app
+from thermo_engine.evaluation.intervals import correlation_over_units, moments
 
 PNG = b"\x89PNG"
 

@@ -11,7 +11,7 @@ from scipy import stats
 
 from tests.evaluation.simulated import sums, write_run
 from thermo_engine import InputError, Report
-from thermo_engine.evaluation.report import intervals
+from thermo_engine.evaluation import intervals
 
 TWO = {"taus": [0.9, 1.1]}
 

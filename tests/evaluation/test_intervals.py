@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from thermo_engine.evaluation.report import intervals
+from thermo_engine.evaluation import intervals
 from thermo_engine.evaluation.report.outcomes import cross_validated
 
 

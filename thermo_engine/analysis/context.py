@@ -1,19 +1,18 @@
-"""One analysis's surroundings: its source, its folder, and the model, which is opened only if it is needed."""
+"""What one analysis works with: its options, its source, its folder, and a model, opened only if it is needed."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar, get_args
 
-from thermo_engine.analysis import records
-from thermo_engine.analysis.config import AnalysisConfig
-from thermo_engine.analysis.records import TraceRecord
+from thermo_engine.analysis.records import TraceRecord, from_file, from_result, from_run, studied_methods
 from thermo_engine.answers import Task
+from thermo_engine.api.checks import one_of, whole_number
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.job import make_jobs, tau_start
-from thermo_engine.api.options import Options
+from thermo_engine.api.options import MAX_ATTENTION_TOP, Options
 from thermo_engine.api.results import Result
 from thermo_engine.checkpoint import Checkpoint, open_checkpoint
 from thermo_engine.checkpoint.source import folder_hash
@@ -21,15 +20,91 @@ from thermo_engine.errors import InputError, option
 from thermo_engine.evaluation.analyses import analysis_folder
 from thermo_engine.evaluation.benchmarks import BENCHMARKS, load_problems
 from thermo_engine.evaluation.folder import TRACES, RunFolder
-from thermo_engine.readers import refuse_column_flags
+from thermo_engine.readers import ColumnFlags, refuse_column_flags
 
 if TYPE_CHECKING:
     from thermo_engine.api.engine import EngineClient
 
+Kind = Literal["entropy", "quality", "cts", "fork"]
+
+_ONLY_FOR = {
+    "attention_top": ("entropy",),
+    "judge": ("quality", "cts"),
+    "judge_url": ("quality", "cts"),
+    "at": ("fork",),
+    "id": ("fork",),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnalysisConfig(EngineConfig):
+    """The options of one analysis."""
+
+    kind: Kind
+    source: str | os.PathLike[str] | None = None
+    prompt: str | None = None
+    column: ColumnFlags = None
+    out: str | os.PathLike[str] | None = None
+    overwrite: bool = False
+    limit: int | None = None
+    n: int = 1
+
+    model: str | os.PathLike[str] | None = None
+
+    tau: Any = None
+    tau_from: str | int = "prompt"
+    temperature: Any = None
+    top_p: float = Options.top_p
+    max_tokens: int | None = None
+    seed: int = 0
+    raw: bool = False
+    system: str | None = None
+    think: bool | None = None
+
+    attention_top: int | None = None
+    judge: str | None = None
+    judge_url: str | None = None
+    id: str | None = None
+    at: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of(self.kind, "the analysis", get_args(Kind))
+        if (self.source is None) == (self.prompt is None):
+            raise InputError(f"give either a source (a run, a benchmark or a file) or {option('prompt', 'TEXT')}")
+        for name, kinds in _ONLY_FOR.items():
+            if getattr(self, name) is not None and self.kind not in kinds:
+                raise InputError(f"{option(name)} is for {' and '.join(kinds)}, not for {self.kind}")
+        if self.judge_url and not self.judge:
+            raise InputError(f"{option('judge_url')} needs {option('judge')}, the name of a model that it serves")
+        for name, least, most in (("limit", 1, 10**9), ("at", 0, 10**9), ("attention_top", 1, MAX_ATTENTION_TOP)):
+            if getattr(self, name) is not None:
+                whole_number(getattr(self, name), option(name), least, most)
+        given = {name: getattr(self, name) for name in ("tau", "temperature") if getattr(self, name) is not None}
+        options = Options(**given, **self.shaping, n=self.n)
+        if self.kind in ("quality", "fork") and len(options.temperatures) > 1:
+            raise InputError(f"analyze {self.kind} varies only τ; give {option('temperature')} one number")
+        if self.kind == "fork" and self.changed("tau_from"):
+            raise InputError(
+                f"in a fork, τ starts at the token that {option('at')} names; leave out {option('tau_from')}"
+            )
+
+    @property
+    def shaping(self) -> dict[str, Any]:
+        """The options of `generate` that shape a trace, besides its variant."""
+        return {n: getattr(self, n) for n in ("tau_from", "top_p", "max_tokens", "seed", "raw", "system", "think")}
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of the named options that were given, in the form that a message names them."""
+        defaults = {field.name: field.default for field in fields(self)}
+        differ = (name for name in names if str(getattr(self, name)) != str(defaults[name]))
+        return [option(name) for name in differ]
+
+
 DEFAULT_LIMIT = 20  # Of a run's or a benchmark's problems.
 _COMPARED_CHARACTERS = 200  # Of a trace's text, with what its token ids spell.
 
-Watcher = Callable[[str, int, int], None]  # A stage, how much of it is done, and its size.
+OnProgress = Callable[[str, int, int], None]  # A stage, how much of it is done, and its size.
 T = TypeVar("T")
 
 
@@ -45,7 +120,7 @@ class Tokens(NamedTuple):
 class AnalysisContext:
     """Gives an analysis its traces, their tokens and an engine. Leaving its `with` block closes the engine."""
 
-    def __init__(self, config: AnalysisConfig, watch: Watcher) -> None:
+    def __init__(self, config: AnalysisConfig, watch: OnProgress) -> None:
         self.config, self.watch = config, watch
         path = Path(config.source).expanduser() if config.source is not None else None
         if path and path.name == TRACES and RunFolder(path.parent).exists():
@@ -59,7 +134,7 @@ class AnalysisContext:
         self._file = None if self._run else path
         if not self._file:
             refuse_column_flags(config.column, config.source or option("prompt"))
-        traces, self._file_prompts = records.from_file(self._file, config.column) if self._file else (None, [])
+        traces, self._file_prompts = from_file(self._file, config.column) if self._file else (None, [])
         self._recorded = bool(self._run) or traces is not None
         self._file_traces = traces or []
         self._engine: EngineClient | None = None
@@ -147,7 +222,7 @@ class AnalysisContext:
         """The source's own traces, or else new ones for each (τ, temperature)."""
         config = self.config
         if self._run:
-            found = records.from_run(self._run, config.limit or DEFAULT_LIMIT, config.n, config.id)
+            found = from_run(self._run, config.limit or DEFAULT_LIMIT, config.n, config.id)
         elif self._recorded and self._file:
             found = self._file_traces
             ids = set(self._chosen([*dict.fromkeys(record.id for record in found)], None))
@@ -174,7 +249,7 @@ class AnalysisContext:
             prompt = [first]
         elif prompt is None:
             manifest = self._manifest
-            settings = manifest.settings_of(records.studied_methods(manifest)[0]) if manifest else self.config.shaping
+            settings = manifest.settings_of(studied_methods(manifest)[0]) if manifest else self.config.shaping
             options = Options(tau=1, **{name: settings[name] for name in ("raw", "system", "think")})
             prompt = make_jobs(self.checkpoint, {record.id: record.prompt or ""}, options)[0].tokens
         size, most = len(prompt) + len(reply), self.checkpoint.config.max_positions
@@ -215,7 +290,7 @@ class AnalysisContext:
         with self.engine.run(jobs) as stream:
             for event in stream:
                 if isinstance(event, Result):  # Sweeps may have a variant in common.
-                    found |= {(*s.label().values(), str(s.tau_map)): s for s in records.from_result(event)}
+                    found |= {(*s.label().values(), str(s.tau_map)): s for s in from_result(event)}
                 elif event.trace:
                     self.watch("Generating", done := done + 1, total)
         return list(found.values())

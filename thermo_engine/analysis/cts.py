@@ -8,8 +8,8 @@ import numpy as np
 from thermo_engine.analysis.context import AnalysisContext
 from thermo_engine.analysis.judge import Judge
 from thermo_engine.analysis.records import varying
-from thermo_engine.analysis.summaries import columns, mean_over_prompts
 from thermo_engine.evaluation.analyses import Analysis
+from thermo_engine.evaluation.intervals import cells, mean_over_prompts
 from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
 
 _LEAD_IN = (
@@ -98,7 +98,7 @@ def analyze_cts(context: AnalysisContext) -> Analysis:
         }
         tables[f"by_{field}"] = [
             {field: value, "traces": len(indices), "scored": len(own := samples[field][value])}
-            | columns("cts", mean_over_prompts([found[i].id for i in indices], [scores[i] for i in indices]))
+            | cells("cts", mean_over_prompts([found[i].id for i in indices], [scores[i] for i in indices]))
             | dict(zip(("lower_quartile", "median", "upper_quartile"), _quartiles(own), strict=True))
             for value, indices in groups.items()
         ]

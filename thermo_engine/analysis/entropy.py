@@ -5,13 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from thermo_engine.analysis import pages
 from thermo_engine.analysis.context import AnalysisContext
-from thermo_engine.analysis.summaries import Floats, columns, correlation, correlation_over_units, moments
 from thermo_engine.api.options import ATTENTION_TOP
 from thermo_engine.errors import InputError, option
 from thermo_engine.evaluation.analyses import Analysis
-from thermo_engine.evaluation.report.intervals import FEWEST_PROBLEMS
+from thermo_engine.evaluation.intervals import (
+    FEWEST_PROBLEMS,
+    Floats,
+    cells,
+    correlation,
+    correlation_over_units,
+    moments,
+)
+from thermo_engine.evaluation.report.page import render
 
 GROUPS = 10
 FORKING_SHARE = 0.2  # A token forks the reasoning if its decoding entropy is in this top share.
@@ -91,8 +97,8 @@ def analyze_entropy(context: AnalysisContext) -> Analysis:
         settings=context.settings() | {"attention_top": top},
         summary=summary,
         tables={"groups": groups, "forking_tokens": forking},
-        data={"correlation": [columns("tokens", estimate) | {"groups": across}], "heads": heads, "traces": traces},
-        page=pages.coloured(traces[:: -(-len(traces) // SHOWN_TRACES)]),
+        data={"correlation": [cells("tokens", estimate) | {"groups": across}], "heads": heads, "traces": traces},
+        page=_page(traces[:: -(-len(traces) // SHOWN_TRACES)]),
     )
 
 
@@ -120,3 +126,15 @@ def _forking(pieces: list[str], decoding: Floats) -> list[dict[str, Any]]:
 
 def _finite(value: Any) -> float | None:
     return float(value) if np.isfinite(value) else None
+
+
+def _page(traces: list[dict[str, Any]]) -> str:
+    """The traces, coloured token by token. Each entropy is shaded between its own 5th and 95th percentiles."""
+    shown = [{"trace": trace, "shades": {}} for trace in traces]
+    for name in ("decoding_entropy", "attention_entropy"):
+        low, high = np.quantile(np.concatenate([trace[name] for trace in traces]), [0.05, 0.95])
+        for each, trace in zip(shown, traces, strict=True):
+            each["shades"][name] = (
+                np.clip((np.array(trace[name]) - low) / max(high - low, 1e-9), 0, 1).round(2).tolist()
+            )
+    return render(__package__, title="Entropy, token by token", traces=shown, shared=None, branches=[])

@@ -2,11 +2,11 @@
 
 from itertools import zip_longest
 
-from thermo_engine.analysis import pages
 from thermo_engine.analysis.context import AnalysisContext
 from thermo_engine.answers import extract_answer
 from thermo_engine.errors import InputError, option
 from thermo_engine.evaluation.analyses import Analysis
+from thermo_engine.evaluation.report.page import render
 from thermo_engine.thinking import is_thinking
 
 TAUS = (0.8, 0.9, 1, 1.1, 1.2)
@@ -65,5 +65,5 @@ def analyze_fork(context: AnalysisContext) -> Analysis:
         ],
         tables={"branches": rows},
         data={"shared": [{"text": shared, "token_ids": reply[:at]}], "branches": branches},
-        page=pages.side_by_side(shared, branches),
+        page=render(__package__, title="One trace under several τ", traces=[], shared=shared, branches=branches),
     )

@@ -7,9 +7,9 @@ from typing import Any
 from thermo_engine.analysis.context import AnalysisContext
 from thermo_engine.analysis.judge import Judge
 from thermo_engine.analysis.records import TraceRecord, varying
-from thermo_engine.analysis.summaries import columns, mean_over_prompts
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.analyses import Analysis
+from thermo_engine.evaluation.intervals import cells, mean_over_prompts
 
 TAUS = (0.3, 0.5, 0.7, 0.8, 0.9, 1, 1.1, 1.2, 1.3, 1.5, 1.7, 2)
 # How much worse than at τ = 1 each measure may be within the safe range.
@@ -60,13 +60,13 @@ def analyze_quality(context: AnalysisContext) -> Analysis:
         row: dict[str, Any] = {"tau": tau, "traces": len(own)}
         if verdicts:
             scores = [trace["score"] for trace in own]
-            row |= columns("score", mean_over_prompts(ids, scores, 1, 4)) | {"missing": scores.count(None)}
-        row |= columns("repetition", mean_over_prompts(ids, [trace["repetition"] for trace in own]))
+            row |= cells("score", mean_over_prompts(ids, scores, 1, 4)) | {"missing": scores.count(None)}
+        row |= cells("repetition", mean_over_prompts(ids, [trace["repetition"] for trace in own]))
         surprise = mean_over_prompts(
             ids, [trace["surprise"] for trace in own], 0, math.log(context.checkpoint.config.vocab)
         )
         rows.append(
-            row | {k: v if v is None else math.exp(min(v, 700)) for k, v in columns("perplexity", surprise).items()}
+            row | {k: v if v is None else math.exp(min(v, 700)) for k, v in cells("perplexity", surprise).items()}
         )
 
     safe = safe_range(rows)

@@ -67,8 +67,8 @@ def analyze(
     think: flags.ThinkFlag = None,
 ) -> None:
     """See what τ does inside the model: entropies, quality against τ, continuation tendency, or a fork."""
-    from thermo_engine.analysis.analyze import run_analysis
-    from thermo_engine.analysis.config import AnalysisConfig
+    from thermo_engine.analysis import run_analysis
+    from thermo_engine.analysis.context import AnalysisConfig
 
     config = flags.given(AnalysisConfig, context)
     stages: dict[str, TaskID] = {}

@@ -49,7 +49,7 @@ def report(
 
 
 def print_report(made: "Report", as_json: bool) -> None:
-    from thermo_engine.evaluation.report.summary import describe
+    from thermo_engine.evaluation.report.findings import describe
     from thermo_engine.evaluation.report.tables import TABLES
 
     if as_json:
@@ -82,7 +82,6 @@ def _paragraph(text: Text) -> None:
 def _print_problem(folder: str, id: str, as_json: bool) -> None:
     from thermo_engine.evaluation.folder import RunFolder
     from thermo_engine.evaluation.grades import grade_run
-    from thermo_engine.evaluation.report.page import in_order, method_label, question, text_of, trace_record
 
     run = grade_run(RunFolder(folder))
     if id not in (found := run.by_problem()):
@@ -90,16 +89,15 @@ def _print_problem(folder: str, id: str, as_json: bool) -> None:
         raise InputError(f"{folder} has no graded trace of a problem {id!r}{examples}")
     if not as_json:
         gold = run.problems[id].gold
-        stdout.print(safe(question(run.problems[id]) + (f"\nGold answer: {gold}" if gold else ""), "bold"))
-    for mark in in_order(run, found[id].values()):
-        trace = trace_record(run, mark)
-        trace["text"] = text_of(run, mark)
+        stdout.print(safe(run.problems[id].question + (f"\nGold answer: {gold}" if gold else ""), "bold"))
+    for mark in run.in_order(found[id].values()):
+        trace = run.record_of(mark)
+        trace["text"] = run.text_of(mark)
         if as_json:
             print_json(trace)
             continue
-        title = method_label(
-            run, mark
-        ) + ", τ {tau:g}, temperature {temperature:g}, sample {sample}, {n_tokens} tokens".format(**trace)
+        title = run.label_of(mark)
+        title += ", τ {tau:g}, temperature {temperature:g}, sample {sample}, {n_tokens} tokens".format(**trace)
         title += (", cut off" if mark.finish_reason == "length" else "") + (": right" if mark.correct else ": wrong")
         stdout.print()
         stdout.print(safe(title + (f" ({mark.answer})" if mark.answer else ""), "green" if mark.correct else "red"))

@@ -90,7 +90,10 @@ def load_problems(
         name = str(given).lower()
         if task not in (None, benchmark.task):
             raise InputError(f"{name} is graded as {benchmark.task}; leave out {option('task')}")
-        task, file = benchmark.task, _fetch(benchmark) if data is None else Path(data).expanduser()
+        task, file = (
+            benchmark.task,
+            fetch(benchmark.repo, benchmark.file, benchmark.revision) if data is None else Path(data).expanduser(),
+        )
         source = f"{benchmark.repo}@{benchmark.revision}" if data is None else file.name
         columns = _columns(task, benchmark.id_column, column)
         problems = list(_from_rows(read_rows(file, columns), task, seed))
@@ -111,12 +114,6 @@ def load_problems(
         task, problems = (task, list(_from_rows(rows, task, seed))) if task == "code" else _from_prompts(rows, task)
     columns.log(source)
     return ProblemSet(name, task, source, [_instructed(problem, instruction) for problem in problems])
-
-
-def _fetch(benchmark: Benchmark) -> Path:
-    from thermo_engine.evaluation.benchmarks import fetch  # Slow to import.
-
-    return fetch(benchmark.repo, benchmark.file, benchmark.revision)
 
 
 def _own_file(name: str | os.PathLike[str]) -> Path:

@@ -3,9 +3,9 @@
 import inspect
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from thermo_engine.api.results import Piece
 from thermo_engine.errors import InputError, option
@@ -25,12 +25,32 @@ if TYPE_CHECKING:
 _MEASURES = ("logprobs", "decoding_entropy", "attention_entropy", "gated")  # A row has those that its trace has.
 
 
-class Watcher:
-    """Told how a run goes. This one does nothing with the news."""
+class Watcher(Protocol):
+    """Is told when a run starts to make traces, and of each piece that it makes."""
 
     def started(self, plan: Plan, work: list[Work]) -> None: ...
 
     def advanced(self, piece: Piece) -> None: ...
+
+
+class _ProgressBar:
+    """The bar of `evaluate(progress=True)`. It counts traces, and shows tokens too, since a trace may take minutes."""
+
+    def __init__(self, is_shown: bool) -> None:
+        from tqdm.auto import tqdm  # In a notebook, this loads its widgets.
+
+        self._bar, self._tokens = tqdm(unit="trace", miniters=0, disable=not is_shown), 0
+
+    def started(self, plan: Plan, work: list[Work]) -> None:
+        self._bar.reset(sum(len(item.slots) for item in work))
+
+    def advanced(self, piece: Piece) -> None:
+        self._tokens += piece.token_id is not None
+        self._bar.set_postfix_str(f"{self._tokens:,} tokens", refresh=False)
+        self._bar.update(piece.trace is not None)
+
+    def close(self) -> None:
+        self._bar.close()
 
 
 def run_experiment(experiment: Experiment, watcher: Watcher) -> RunFolder:
@@ -61,8 +81,8 @@ def _open_engines(experiment: Experiment, plan: Plan) -> AbstractContextManager[
         return nullcontext(client)
     # A resumed run keeps its arithmetic, even where this machine would choose a faster back end.
     backend = (plan.manifest.backend or "auto") if experiment.backend == "auto" else experiment.backend
-    setup = replace(experiment, backend=backend, dtype=plan.manifest.dtype or "auto")
-    return open_engines(plan.checkpoint, setup, experiment.workers, experiment.ray_address)
+    config = replace(experiment, backend=backend, dtype=plan.manifest.dtype or "auto")
+    return open_engines(plan.checkpoint, config, experiment.workers, experiment.ray_address)
 
 
 def _run(
@@ -123,16 +143,22 @@ def _check_cache(engine: "EngineClient | WorkerPool", work: list[Work]) -> None:
 
 
 def evaluate(
-    benchmark: Problems, model: "str | os.PathLike[str] | Engine", *, out: str | os.PathLike[str], **options: Any
+    benchmark: Problems,
+    model: "str | os.PathLike[str] | Engine",
+    *,
+    out: str | os.PathLike[str],
+    progress: bool = False,
+    **options: Any,
 ) -> Report:
-    """Runs or resumes an experiment in the folder `out`, and grades it. It prints nothing.
+    """Runs or resumes an experiment in the folder `out`, and grades it. It prints only the `progress` bar.
 
     `benchmark` is a benchmark's name, a file of problems, or a list of rows such as {"problem": ..., "answer": ...}.
     `model` may be a loaded `Engine`, which is left open. The options mirror the flags of `thermo-engine eval`, and
     `methods` may also be a mapping from names to options.
     """
     experiment = Experiment.from_keywords({"benchmark": benchmark, "model": model, "out": out, **options})
-    folder = run_experiment(experiment, Watcher())
+    with closing(_ProgressBar(progress)) as bar:
+        folder = run_experiment(experiment, bar)
     if folder.manifest().task == "code":
         grade_run(folder, Sandbox())
     return Report(folder.path)

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -60,6 +60,24 @@ class GradedRun:
         for mark in self.marks:
             found[mark.id].setdefault(slots.setdefault(mark.slot, mark.slot), mark)
         return {id: marks for id, marks in found.items() if marks}
+
+    def in_order(self, marks: Iterable[Grade]) -> list[Grade]:
+        methods = list(self.manifest.methods)
+        return sorted(marks, key=lambda mark: (methods.index(mark.method), mark.variant, mark.sample))
+
+    def record_of(self, mark: Grade) -> dict[str, Any]:
+        """What a reader is shown of a trace, besides its text."""
+        variant = self.manifest.methods[mark.method][mark.variant]
+        names = ("id", "method", "variant", "sample", "answer", "correct", "finish_reason", "n_tokens")
+        return {name: getattr(mark, name) for name in names} | {key: variant[key] for key in ("tau", "temperature")}
+
+    def label_of(self, mark: Grade) -> str:
+        """The trace's method. Maps may have the same mean, so each is also named by its place."""
+        is_map = "tau_map" in self.manifest.methods[mark.method][mark.variant]
+        return f"{mark.method}, map {mark.variant}" if is_map else mark.method
+
+    def text_of(self, mark: Grade) -> str:
+        return str(next(self.folder.traces(mark.offset)).row["text"])
 
 
 def grade_run(

@@ -42,6 +42,11 @@ class Problem:
     level: str | None = None
     code: CodeTest | None = None
 
+    @property
+    def question(self) -> str:
+        """The prompt as text. Chat messages and token ids are written as JSON."""
+        return self.prompt if isinstance(self.prompt, str) else json.dumps(self.prompt, ensure_ascii=False)
+
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Problem":
         code = CodeTest(**fields["code"]) if fields.get("code") else None

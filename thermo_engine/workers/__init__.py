@@ -8,7 +8,6 @@ from thermo_engine.api.checks import whole_number
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.errors import InputError, needs_extra, option
-from thermo_engine.workers.config import WorkerConfig
 
 if TYPE_CHECKING:
     from thermo_engine.api.engine import EngineClient
@@ -34,12 +33,12 @@ def open_engines(
         return
 
     workers = whole_number(workers, option("workers"), 1, _MAX_WORKERS)
-    recipe = WorkerConfig.of(checkpoint, setup)
     with needs_extra("ray", option("workers")):
-        from thermo_engine.workers.cluster import connected
+        from thermo_engine.workers.cluster import WorkerConfig, connected
         from thermo_engine.workers.pool import WorkerPool
+    worker_config = WorkerConfig.of(checkpoint, setup)
     with (
-        connected(ray_address, workers, recipe) as place,
-        contextlib.closing(WorkerPool(workers, recipe, place)) as pool,
+        connected(ray_address, workers, worker_config) as place,
+        contextlib.closing(WorkerPool(workers, worker_config, place)) as pool,
     ):
         yield pool

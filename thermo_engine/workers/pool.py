@@ -13,7 +13,7 @@ from thermo_engine.api.config import Capacity
 from thermo_engine.api.job import Job
 from thermo_engine.api.results import Piece, Result
 from thermo_engine.errors import ThermoError, option
-from thermo_engine.workers.config import WorkerConfig, WorkerResources
+from thermo_engine.workers.cluster import WorkerConfig, WorkerResources
 
 if TYPE_CHECKING:
     from thermo_engine.api.engine import EngineClient

@@ -12,9 +12,8 @@ from thermo_engine.evaluation.analyses import TITLES, read_analyses
 from thermo_engine.evaluation.folder import MANIFEST, PROBLEMS, TRACES, RunFolder
 from thermo_engine.evaluation.grades import grade_run
 from thermo_engine.evaluation.report.between_runs import compare_runs
-from thermo_engine.evaluation.report.findings import findings, votes_of
+from thermo_engine.evaluation.report.findings import describe, findings, summarise, votes_of
 from thermo_engine.evaluation.report.outcomes import comparable
-from thermo_engine.evaluation.report.summary import describe, summarise
 from thermo_engine.evaluation.report.tables import TABLES, shown, to_csv, to_latex, to_markdown
 from thermo_engine.outputs import write_files
 

@@ -5,14 +5,12 @@ from itertools import combinations, product
 
 import numpy as np
 
+from thermo_engine.evaluation import intervals
 from thermo_engine.evaluation.benchmarks import BENCHMARKS
+from thermo_engine.evaluation.intervals import FEWEST_PROBLEMS, NO_DIFFERENCE, cells
 from thermo_engine.evaluation.manifest import Problem
-from thermo_engine.evaluation.report import intervals
-from thermo_engine.evaluation.report.findings import cells, shared_measures
-from thermo_engine.evaluation.report.intervals import FEWEST_PROBLEMS, NO_DIFFERENCE
+from thermo_engine.evaluation.report.findings import listed, shared_measures, unequal_cut_offs
 from thermo_engine.evaluation.report.outcomes import Outcomes, Votes
-from thermo_engine.evaluation.report.page import question
-from thermo_engine.evaluation.report.summary import listed, unequal_cut_offs
 from thermo_engine.evaluation.report.tables import Record
 
 _LEVEL = 0.05
@@ -75,17 +73,15 @@ def _method_pairs(run: Outcomes, baseline: Outcomes) -> Iterator[tuple[str, str]
 def _shared_problems(run: Outcomes, other: Outcomes) -> list[tuple[int, int]]:
     """Their places in each. An id alone is not enough, since unrelated files number their rows alike."""
     ours, theirs = run.run.manifest, other.run.manifest
-    same_set = ours.benchmark in BENCHMARKS and (ours.benchmark, ours.data_source) == (
-        theirs.benchmark,
-        theirs.data_source,
-    )
+    same_data = ours.benchmark == theirs.benchmark and ours.data_source == theirs.data_source
+    same_set = same_data and ours.benchmark in BENCHMARKS
     unpaired = {id: (place, other.run.problems[id]) for place, id in enumerate(other.ids)}
-    by_text = {(question(problem), problem.gold): id for id, (_, problem) in unpaired.items()}
+    by_text = {(problem.question, problem.gold): id for id, (_, problem) in unpaired.items()}
     places = []
     for place, id in enumerate(run.ids):
         problem = run.run.problems[id]
         is_same = id in unpaired and (same_set or _is_reworded(problem, unpaired[id][1]))
-        match = id if is_same else by_text.get((question(problem), problem.gold))
+        match = id if is_same else by_text.get((problem.question, problem.gold))
         if match in unpaired:
             places.append((place, unpaired.pop(match)[0]))
     return places
@@ -93,5 +89,5 @@ def _shared_problems(run: Outcomes, other: Outcomes) -> list[tuple[int, int]]:
 
 def _is_reworded(problem: Problem, other: Problem) -> bool:
     """Whether they differ at most in their last paragraph, where an instruction goes."""
-    ours, theirs = ({text, text.rpartition("\n\n")[0] or text} for text in map(question, (problem, other)))
+    ours, theirs = ({text, text.rpartition("\n\n")[0] or text} for text in (problem.question, other.question))
     return problem.gold == other.gold and bool(ours & theirs)

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from thermo_engine.answers import Equivalence, pass_at_k
 from thermo_engine.evaluation.experiment import METHODS
 from thermo_engine.evaluation.grades import Grade, GradedRun
+from thermo_engine.evaluation.intervals import Scores
 from thermo_engine.evaluation.manifest import Slot
-from thermo_engine.evaluation.report.intervals import Scores
 from thermo_engine.voting import EarlyStop, VoteRule, VoteTracker
 from thermo_engine.voting.tally import enrol
 

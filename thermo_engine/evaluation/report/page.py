@@ -9,51 +9,27 @@ from collections.abc import Iterable
 from importlib.resources import files
 from typing import Any
 
+from jinja2 import Environment, StrictUndefined
+
 from thermo_engine.evaluation.analyses import TITLES, Analysis
 from thermo_engine.evaluation.grades import Grade, GradedRun
-from thermo_engine.evaluation.html import render
 from thermo_engine.evaluation.manifest import Problem
 from thermo_engine.evaluation.report.charts import draw
+from thermo_engine.evaluation.report.findings import describe
 from thermo_engine.evaluation.report.outcomes import Outcomes
-from thermo_engine.evaluation.report.summary import describe
 from thermo_engine.evaluation.report.tables import TABLES, Record, shown
 
 _SHORTEST_EXCERPT = 2000  # Characters.
 
 
-def trace_record(run: GradedRun, mark: Grade) -> Record:
-    variant = run.manifest.methods[mark.method][mark.variant]
-    names = ("id", "method", "variant", "sample", "answer", "correct", "finish_reason", "n_tokens")
-    return {name: getattr(mark, name) for name in names} | {key: variant[key] for key in ("tau", "temperature")}
-
-
-def method_label(run: GradedRun, mark: Grade) -> str:
-    """Maps may have the same mean, so each is named by its place."""
-    is_map = "tau_map" in run.manifest.methods[mark.method][mark.variant]
-    return f"{mark.method}, map {mark.variant}" if is_map else mark.method
-
-
-def in_order(run: GradedRun, marks: Iterable[Grade]) -> list[Grade]:
-    methods = list(run.manifest.methods)
-    return sorted(marks, key=lambda mark: (methods.index(mark.method), mark.variant, mark.sample))
-
-
-def text_of(run: GradedRun, mark: Grade) -> str:
-    return str(next(run.folder.traces(mark.offset)).row["text"])
-
-
-def question(problem: Problem) -> str:
-    return problem.prompt if isinstance(problem.prompt, str) else json.dumps(problem.prompt, ensure_ascii=False)
-
-
 def packed(run: GradedRun, problem: Problem, marks: Iterable[Grade], characters: int) -> str:
     """One problem for the page, which unpacks it only when it is opened. Texts beyond `characters` are left out."""
-    marks = in_order(run, marks)
+    marks = run.in_order(marks)
     texts: dict[Grade, str] = {}
     for mark in _most_telling_first(marks):
         if characters <= 0:
             break
-        text, room = text_of(run, mark), max(characters, _SHORTEST_EXCERPT)
+        text, room = run.text_of(mark), max(characters, _SHORTEST_EXCERPT)
         if len(text) > room:
             text = f"{text[: room // 2]}\n\n[… {len(text) - room:,} characters left out …]\n\n{text[-room // 2 :]}"
         texts[mark] = text
@@ -61,9 +37,9 @@ def packed(run: GradedRun, problem: Problem, marks: Iterable[Grade], characters:
     columns = ("method", "tau", "temperature", "sample", "answer", "correct", "finish_reason", "n_tokens")
     rows: list[list[Any]] = []
     for mark in marks:
-        record = trace_record(run, mark) | {"method": method_label(run, mark)}
+        record = run.record_of(mark) | {"method": run.label_of(mark)}
         rows.append([*(record[name] for name in columns), texts.get(mark)])
-    content = json.dumps({"prompt": question(problem), "traces": rows}, separators=(",", ":"))
+    content = json.dumps({"prompt": problem.question, "traces": rows}, separators=(",", ":"))
     return base64.b64encode(gzip.compress(content.encode(), 6, mtime=0)).decode()
 
 
@@ -134,7 +110,7 @@ def _problems(runs: list[Outcomes]) -> list[Record]:
             {
                 "run": outcomes.name,
                 "id": id,
-                "preview": question(problem)[:_PREVIEW],
+                "preview": problem.question[:_PREVIEW],
                 "gold": problem.gold or "",
                 "right": ", ".join(f"{method} {sum(right)}/{len(right)}" for method, right in scores.items() if right),
                 "packed": packed(run, problem, marks.values(), MAX_CHARACTERS // len(found)),
@@ -145,3 +121,9 @@ def _problems(runs: list[Outcomes]) -> list[Record]:
 
 def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
+
+
+def render(package: str, **values: Any) -> str:
+    """Fills in that package's `page.html`. Every value is escaped, since most are users' or models' text."""
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(files(package).joinpath("page.html").read_text("utf-8")).render(**values)
