@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import json
+import os
 import re
 import subprocess
 import sys
@@ -88,7 +89,7 @@ def test_a_killed_driver_and_a_killed_worker_lose_and_double_nothing(cluster, co
         driver.suspend()
         family = driver.children(recursive=True)
         sockets = [c for c in psutil.net_connections() if c.pid in {process.pid for process in [driver, *family]}]
-        assert len(titled(family, "ray::Worker")) == 2
+        assert len(titled(family, "ray::EngineWorker")) == 2
         assert not titled(family, "dashboard.py")
     for host in {address.ip for c in sockets for address in (c.laddr, c.raddr) if address} or [None]:
         assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
@@ -101,7 +102,7 @@ def test_a_killed_driver_and_a_killed_worker_lose_and_double_nothing(cluster, co
         time.sleep(0.1)
 
     with running_until_more_traces(run, *shared, "--ray-address", cluster) as driver:
-        titled(psutil.Process().children(recursive=True), "ray::Worker")[0].kill()
+        titled(psutil.Process().children(recursive=True), "ray::EngineWorker")[0].kill()
         assert len(lines(run)) < (PROBLEMS - 4) * TRACES  # So it had prompts, or was about to get some.
         assert driver.wait(120) == 0
 
@@ -171,12 +172,27 @@ def test_each_worker_gets_a_gpu_or_an_even_share_of_the_cores():
     assert place(cpus, 2) == WorkerResources(gpu=False, cores=8, share=1)
     assert place(cpus, 3) == WorkerResources(gpu=False, cores=4, share=0.5)
     for case in [(gpus, 5), (cpus, 1, "cuda"), (cpus, 3, "cpu", 5)]:
-        with pytest.raises(InputError, match="--workers"):
+        with pytest.raises(InputError, match=r"^workers=\d needs"):
             place(*case)
 
 
 def test_a_ray_that_cannot_be_kept_private_is_not_started(monkeypatch):
     monkeypatch.delattr("ray._private.node.Node.start_api_server")
     monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was started"))
-    with pytest.raises(ThermoError, match="--ray-address"):
+    with pytest.raises(ThermoError, match='ray_address="auto"'):
         start_privately(1)
+
+
+def test_starting_privately_leaves_rays_internals_and_the_environment_as_they_were(monkeypatch):
+    def state():
+        switches = os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"), os.environ.get("RAY_USAGE_STATS_ENABLED")
+        return *switches, ray._private.ray_constants.ENABLE_RAY_CLUSTER, ray._private.node.Node.start_api_server
+
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", raising=False)
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
+    before, during = state(), []
+    monkeypatch.setattr("ray.init", lambda *_, **__: during.extend(state()))
+    start_privately(1)
+    assert during[:3] == ["0", "0", False]
+    assert during[3] is not before[3]
+    assert state() == before

@@ -68,7 +68,7 @@ def test_calls_are_concurrent_and_another_judge_is_asked_anew(judged):
     assert len(calls) == 20
 
 
-@pytest.mark.parametrize(("status", "advice"), [(401, "OPENAI_API_KEY"), (404, "--judge")])
+@pytest.mark.parametrize(("status", "advice"), [(401, "OPENAI_API_KEY"), (404, "check judge and judge_url")])
 def test_a_wrong_key_or_name_stops_it_with_advice(judged, status, advice):
     with endpoint(lambda *_: status) as (url, _), pytest.raises(InputError, match=advice) as raised:
         judged(judge_url=url)

@@ -25,6 +25,13 @@ def test_worked_cases(text, expected):
     assert continuations(text) == expected
 
 
+def test_a_file_of_traces_scores_a_hesitant_one_below_a_plain_one(tmp_path):
+    plain = "Let x be the width.\n\nThen 2x + 6 = 14.\n\nSo x is 4."
+    hesitant = "<think>2x + 6 = 14.\n\nSo x is 5.\n\nWait, 14 − 6 is 8.\n\nSo x is 4.\n\nLet me check.</think>4"
+    (file := tmp_path / "traces.json").write_text(json.dumps([{"id": "a", "text": text} for text in (plain, hesitant)]))
+    assert [trace["cts"] for trace in analyze("cts", file, out=tmp_path).data["traces"]] == [1, 0.5]
+
+
 def test_whole_recorded_traces_turn_far_more_than_plain_solutions(shared, tmp_path):
     def scores(*names):
         rows = [json.loads(line) for name in names for line in (shared / f"data/traces/{name}.jsonl").open()]
@@ -34,9 +41,6 @@ def test_whole_recorded_traces_turn_far_more_than_plain_solutions(shared, tmp_pa
 
     thinking, plain = scores("aime2025_r1_qwq", "math500_r1_qwq", "gsm8k_r1_qwq"), scores("math_qwen_8x")
     plain = [score for score in plain if score is not None]
-    print(
-        len(thinking), min(thinking), sum(thinking) / len(thinking), max(thinking), len(plain), sum(plain) / len(plain)
-    )
     assert len(thinking) >= 20
     assert all(0 < score < 1 for score in thinking)
     assert sum(thinking) / len(thinking) < sum(plain) / len(plain) - 0.1

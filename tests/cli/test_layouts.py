@@ -101,7 +101,7 @@ def test_the_whole_file_shows_whether_a_number_is_an_index_or_an_option(table):
 @pytest.mark.parametrize(
     ("column", "message"),
     [
-        (None, "no \\\\boxed{} answer.*--column gold=solution"),
+        (None, "no \\\\boxed{} answer.*column=.gold=solution"),
         ("gold", "must be ROLE=NAME"),
         ("glod=x", "the role must be one of prompt, id"),
         (["gold=a", "answer=b"], "to both `a` and `b`"),

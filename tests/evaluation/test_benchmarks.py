@@ -110,10 +110,10 @@ def test_each_benchmark_loads_at_its_revision_then_from_the_cache_or_a_copy(hub,
 
 def test_the_gate_and_a_failing_hub_are_explained(hub):
     hub.failure = 401, b"", {"X-Error-Code": "GatedRepo"}
-    with pytest.raises(InputError, match=r"huggingface.co/datasets/Idavidrein/gpqa.*hf auth login.*--data"):
+    with pytest.raises(InputError, match=r"huggingface.co/datasets/Idavidrein/gpqa.*hf auth login.*data=.FILE."):
         load_problems("gpqa", seed=0)
     hub.failure = 404, b"", {}
-    with pytest.raises(ThermoError, match=r"HTTP 404.*--data FILE"):
+    with pytest.raises(ThermoError, match=r"HTTP 404.*data=.FILE."):
         load_problems("gsm8k", seed=0)
 
 
@@ -129,6 +129,14 @@ def test_choices_are_shuffled_by_seed_and_problem_alone(tmp_path):
     assert all(70 < Counter(first)[letter] < 130 for letter in "ABCD")
     assert golds(range(200, 400), 0) == first[200:]
     assert 70 < sum(a == b for a, b in zip(first, golds(range(400), 1), strict=True)) < 130
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "math500", "aime24", "aime25", "hmmt", "humaneval"])
+def test_a_local_copy_loads_with_no_hub(tmp_path, name):
+    _, row, expected = LAYOUTS[name]
+    (file := tmp_path / "copy.jsonl").write_text(json.dumps(row))
+    (problem,) = load_problems(name, seed=0, data=file).problems
+    assert (problem.id, problem.gold, problem.level) == expected
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from tests.checkpoint.test_adapter import write_adapter
 from tests.evaluation.test_running import lines, rows, run  # noqa: F401
 from tests.tiny import load_reference
-from thermo_engine import Engine, InputError, Report, evaluate
+from thermo_engine import Engine, InputError, Report, analyze, evaluate
 from thermo_engine.evaluation.folder import RunFolder, RunWriter
 
 SUMS = [{"question": f"What is {i} + 1?", "answer": i + 1} for i in range(4)]
@@ -147,6 +147,26 @@ def test_an_engine_whose_weights_were_updated_is_another_model(tiny, tmp_path):
         engine.update_weights({"model.norm.weight": 2 * load_reference(tiny("llama")).model.norm.weight})
         with pytest.raises(InputError, match="updated weights is null there"):
             evaluate(SUMS[:1], engine, out=tmp_path, methods={"plain": {}}, **SMALL)
+        evaluate(SUMS[:1], engine, out=tmp_path / "updated", methods={"plain": {}}, **SMALL)
+    with pytest.raises(InputError, match="made after update_weights"):
+        analyze("entropy", tmp_path / "updated")
+
+
+def test_a_bar_counts_the_traces_only_if_asked(experiment, capsys):
+    experiment("quiet", methods={"plain": {}})
+    assert "trace" not in "".join(capsys.readouterr())
+    experiment(methods={"plain": {}}, progress=True)
+    assert "8/8" in capsys.readouterr().err
+
+
+def test_a_methods_fault_names_the_keyword_in_python_and_the_flag_in_the_terminal(
+    experiment, command, problems, tiny, tmp_path
+):
+    with pytest.raises(InputError, match=r"^method 'twice': tau has a value twice; for more samples, raise n$"):
+        experiment(methods={"twice": {"tau": "1,1"}})
+    (file := tmp_path / "mine.toml").write_text('[twice]\ntau = "1,1"')
+    errors = command("eval", problems, "-m", tiny("llama"), "--methods", file, "--dry-run")[2]
+    assert errors.endswith("method 'twice': --tau has a value twice; for more samples, raise -n\n")
 
 
 @pytest.mark.parametrize("column", [{"max_tokens": 2}, {"overrides": {"tau": 2}}])

@@ -111,6 +111,22 @@ def test_only_bubblewrap_hides_files_and_the_network(sandbox, tmp_path):
         assert [sandbox.passes([attempt]) for attempt in attempts] == [sandbox.isolation == "process"] * 2
 
 
+def test_a_stubs_helpers_and_imports_serve_both_a_body_and_a_whole_function():
+    """The layouts of HumanEval, on a problem of our own, so that this runs without the data set."""
+    stub = "from typing import List\n\n\ndef is_odd(n: int):\n    return n % 2 == 1\n\n\n"
+    signature = 'def odd_sum(numbers: List[int]) -> int:\n    """\n    >>> odd_sum([1, 2, 3])\n    4\n    """\n'
+    check = "METADATA = {}\n\ndef check(candidate):\n    assert candidate([1, 2, 3, 5]) == 9\n    assert is_odd(1)\n"
+    body = "    return sum(n for n in numbers if is_odd(n))\n"
+    replies = {
+        body: True,
+        f"Here it is:\n```python\n{signature}{body}```\nIt skips the even numbers.": True,
+        f"```python\n{stub}{signature}{body}\nprint(odd_sum([1]))\n```": True,
+        "    return sum(numbers)\n": False,
+        "    return math.fsum(filter(is_odd, numbers))\n": False,
+    }
+    assert verdicts(Sandbox(), replies, CodeTest(stub + signature, check, "odd_sum")) == list(replies.values())
+
+
 @pytest.fixture(scope="module")
 def humaneval(shared):
     rows = map(json.loads, (shared / "data/humaneval.jsonl").read_text().splitlines())
@@ -134,7 +150,7 @@ def test_a_run_of_code_needs_leave_and_says_its_isolation(tiny, tmp_path, monkey
     row = {"prompt": STUB, "test": TEST.test, "entry_point": "double"}
     (file := tmp_path / "code.jsonl").write_text(json.dumps(row))
     options = {"out": tmp_path / "run", "task": "code", "methods": "rs", "tau": "1", "n": 4, "device": "cpu"}
-    with pytest.raises(InputError, match="--allow-code-execution"):
+    with pytest.raises(InputError, match="allow_code_execution=True"):
         evaluate(file, tiny("llama"), **options)
     script_replies(monkeypatch, lambda index: WRONG if index else RIGHT)
     report = evaluate(file, tiny("llama"), allow_code_execution=True, **options)

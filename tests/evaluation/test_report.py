@@ -42,7 +42,7 @@ def test_pass_at_k_equals_enumeration(tables, traces):
     assert row.difference == pytest.approx(curve.loc["headwise", 10] - curve.loc["ats", 10])
 
 
-def test_every_theta_and_beta_votes_as_an_election_does(tables, traces):
+def test_every_theta_and_beta_votes_as_the_tracker_does(tables, traces):
     problems = [
         (group.tau.tolist(), group["sample"].tolist(), [extract_answer(t, "math") for t in group.text], gold)
         for gold, group in traces[traces.method == "ats"].groupby("gold")
@@ -93,6 +93,13 @@ def test_the_finding_is_stated_in_words(tmp_path):
     assert "ats is better than rs on Pass@1" in second["finding"]
 
 
+def test_the_terminal_spells_out_the_methods_that_it_shows(folder, command):
+    out = command("report", folder)[1]
+    assert "rs is random sampling" in out
+    assert "ats is attention temperature sampling" in out
+    assert "dts" not in out
+
+
 def test_pass_at_10_is_undefined_for_fewer_traces(tmp_path):
     (row, _) = Report(write_run(tmp_path / "a", sums(2), noisy(0), taus=[0.9, 1.1])).tables["pass_at_k"]
     assert row["pass_at_10"] is None
@@ -112,7 +119,7 @@ def test_an_unfinished_run_is_compared_on_equal_budgets_and_graded_as_it_grows(t
     assert Report(folder).tables == tables
 
 
-def test_grade_marks_a_run_afresh_with_no_model(tmp_path, command):
+def test_grade_checks_a_run_afresh_with_no_model(tmp_path, command):
     folder = write_run(tmp_path / "a", sums(2), lambda *_: "7")
     assert Report(folder).tables["pass_at_k"][0]["pass_at_1"] == 0
     (folder / "problems.jsonl").write_text(

@@ -138,7 +138,7 @@ def test_a_folder_of_other_files_is_left_alone(run, tmp_path, name):
 
 
 def test_a_cache_that_would_cut_traces_short_is_refused(run):
-    with pytest.raises(InputError, match=r"--kv-cache \d+MiB or more"):
+    with pytest.raises(InputError, match=r'kv_cache="\d+MiB" or more'):
         run(kv_cache="256KiB", max_tokens=1000)
     assert len(rows(run(limit=1))) == 18  # The failed start left nothing in the way.
 

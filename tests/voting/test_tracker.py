@@ -209,17 +209,17 @@ def test_ten_thousand_traces_with_their_own_tau_and_answer_stay_quick(early_stop
 
 
 @pytest.mark.parametrize(
-    ("arguments", "flag"),
+    ("arguments", "keyword"),
     [
-        ({"method": "plurality"}, "--vote"),
-        ({"theta": 40}, "--theta"),
-        ({"theta": math.nan}, "--theta"),
-        ({"beta": math.inf}, "--beta"),
-        ({"low": 0}, "--low"),
-        ({"low": 1.5}, "--low"),
-        ({"low": 12}, "--low"),
+        ({"method": "plurality"}, "vote"),
+        ({"theta": 40}, "theta"),
+        ({"theta": math.nan}, "theta"),
+        ({"beta": math.inf}, "beta"),
+        ({"low": 0}, "low"),
+        ({"low": 1.5}, "low"),
+        ({"low": 12}, "low"),
     ],
 )
-def test_bad_rule_names_its_flag(arguments, flag):
-    with pytest.raises(InputError, match=flag):
+def test_bad_rule_names_its_option(arguments, keyword):
+    with pytest.raises(InputError, match=f"^{keyword} "):
         VoteTracker(TAUS, SAMPLES, VoteRule(**arguments), MATHS)

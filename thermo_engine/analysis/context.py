@@ -77,9 +77,9 @@ class AnalysisConfig(EngineConfig):
                 raise InputError(f"{option(name)} is for {' and '.join(kinds)}, not for {self.kind}")
         if self.judge_url and not self.judge:
             raise InputError(f"{option('judge_url')} needs {option('judge')}, the name of a model that it serves")
-        for name, least, most in (("limit", 1, 10**9), ("at", 0, 10**9), ("attention_top", 1, MAX_ATTENTION_TOP)):
+        for name, least, greatest in (("limit", 1, 10**9), ("at", 0, 10**9), ("attention_top", 1, MAX_ATTENTION_TOP)):
             if getattr(self, name) is not None:
-                whole_number(getattr(self, name), option(name), least, most)
+                whole_number(getattr(self, name), option(name), least, greatest)
         given = {name: getattr(self, name) for name in ("tau", "temperature") if getattr(self, name) is not None}
         options = Options(**given, **self.shaping, n=self.n)
         if self.kind in ("quality", "fork") and len(options.temperatures) > 1:
@@ -93,6 +93,11 @@ class AnalysisConfig(EngineConfig):
     def shaping(self) -> dict[str, Any]:
         """The options of `generate` that shape a trace, besides its variant."""
         return {n: getattr(self, n) for n in ("tau_from", "top_p", "max_tokens", "seed", "raw", "system", "think")}
+
+    @property
+    def fixed_temperature(self) -> Any:
+        """The sampling temperature, where the analysis does not sweep it."""
+        return Options.temperature if self.temperature is None else self.temperature
 
     def changed(self, *names: str) -> list[str]:
         """Those of the named options that were given, in the form that a message names them."""
@@ -109,7 +114,7 @@ T = TypeVar("T")
 
 
 class Tokens(NamedTuple):
-    """A trace as the model met it."""
+    """A trace's token ids, with the τ that applied to them from position `start`."""
 
     prompt: list[int]
     reply: list[int]
@@ -168,6 +173,10 @@ class AnalysisContext:
             return config.open_checkpoint(config.model)
         if manifest is None:
             raise InputError(f"analyze {config.kind} needs a model for this source; give {option('model', 'MODEL')}")
+        if manifest.updated_weights:
+            raise InputError(
+                f"this run was made after update_weights; save those weights, and name them with {option('model')}"
+            )
         revision = manifest.revision
         if revision and revision.startswith("sha256:"):
             if folder_hash(Path(manifest.model)) != revision:
@@ -252,10 +261,10 @@ class AnalysisContext:
             settings = manifest.settings_of(studied_methods(manifest)[0]) if manifest else self.config.shaping
             options = Options(tau=1, **{name: settings[name] for name in ("raw", "system", "think")})
             prompt = make_jobs(self.checkpoint, {record.id: record.prompt or ""}, options)[0].tokens
-        size, most = len(prompt) + len(reply), self.checkpoint.config.max_positions
-        if size > most and self.config.kind != "fork":
+        size, limit = len(prompt) + len(reply), self.checkpoint.config.max_positions
+        if size > limit and self.config.kind != "fork":
             raise InputError(
-                f"prompt {record.id} and its trace have {size:,} tokens, and this model's context holds {most:,}; "
+                f"prompt {record.id} and its trace have {size:,} tokens, and this model's context holds {limit:,}; "
                 "shorten that trace or leave it out"
             )
         start = tau_start(self.config.tau_from if record.tau_from is None else record.tau_from, len(prompt))

@@ -8,6 +8,7 @@ import numpy as np
 from thermo_engine.analysis.context import AnalysisContext
 from thermo_engine.analysis.judge import Judge
 from thermo_engine.analysis.records import varying
+from thermo_engine.api.options import Options
 from thermo_engine.evaluation.analyses import Analysis
 from thermo_engine.evaluation.intervals import cells, mean_over_prompts
 from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
@@ -79,7 +80,7 @@ def analyze_cts(context: AnalysisContext) -> Analysis:
     config = context.config
     judge = Judge(context) if config.judge else None
     temperatures = TEMPERATURES if config.temperature is None else config.temperature
-    found = context.traces((TAUS if config.tau is None else config.tau, 0.8), (1, temperatures))
+    found = context.traces((TAUS if config.tau is None else config.tau, Options.temperature), (1, temperatures))
     if judge:
         verdicts = judge.ask([_QUESTION.format(text=record.text) for record in found], read_steps)
         labels, method = verdicts.values, verdicts.note

@@ -4,6 +4,7 @@ from itertools import zip_longest
 
 from thermo_engine.analysis.context import AnalysisContext
 from thermo_engine.answers import extract_answer
+from thermo_engine.api.options import Options
 from thermo_engine.errors import InputError, option
 from thermo_engine.evaluation.analyses import Analysis
 from thermo_engine.evaluation.report.page import render
@@ -15,10 +16,11 @@ _SHOWN_CHARACTERS = 60
 
 def analyze_fork(context: AnalysisContext) -> Analysis:
     config = context.config
-    temperature = 0.8 if config.temperature is None else config.temperature
+    temperature = config.fixed_temperature
     found = context.traces((1, temperature))
     own = [record for record in found if record.id == found[0].id]
-    record = min(own, key=lambda s: (s.tau_map is not None, abs(s.tau - 1), abs((s.temperature or 0.8) - 0.8)))
+    usual = Options.temperature
+    record = min(own, key=lambda s: (s.tau_map is not None, abs(s.tau - 1), abs((s.temperature or usual) - usual)))
     prompt, reply, *_ = context.tokens(record)
     if not reply:
         raise InputError("the trace has no token that the model predicts; give a longer text")

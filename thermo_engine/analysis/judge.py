@@ -45,7 +45,7 @@ class Judge:
 
     def __init__(self, context: AnalysisContext) -> None:
         """Whatever can be refused is refused here, before any trace is made."""
-        self._study, self._cache = context, context.folder / "judge.jsonl"
+        self._context, self._cache = context, context.folder / "judge.jsonl"
         self.model, url = context.config.judge or "", context.config.judge_url
         self.name, self._client, self._last_failure = self.model, None, ""
         if url is None:
@@ -78,7 +78,7 @@ class Judge:
         new = [question for question, key in keys.items() if key not in known]
         if new:
             with self._cache.open("a", encoding="ascii") as file, closing(self._replies(new)) as replies:
-                for _, (question, reply) in zip(self._study.each("Judging", new), replies, strict=True):
+                for _, (question, reply) in zip(self._context.each("Judging", new), replies, strict=True):
                     if reply is not None:
                         known[keys[question]] = reply
                         # The line break comes first, so that a line that was cut short spoils no other.
@@ -134,10 +134,10 @@ class Judge:
         return None
 
     def _from_engine(self, questions: list[str]) -> Replies:
-        self._study.release_engine()  # On a GPU, its cache has taken the memory.
+        self._context.release_engine()  # On a GPU, its cache has taken the memory.
         think = False if self._checkpoint.thinking == "optional" else None
-        most = None if self._checkpoint.thinking == "always" else LOCAL_TOKENS
-        options, jobs = Options(tau=1, temperature=0, think=think, max_tokens=most, vote="none", task="text"), []
+        max_tokens = None if self._checkpoint.thinking == "always" else LOCAL_TOKENS
+        options, jobs = Options(tau=1, temperature=0, think=think, max_tokens=max_tokens, vote="none", task="text"), []
         for index, question in enumerate(questions):
             try:
                 jobs += make_jobs(self._checkpoint, {str(index): question}, options)
@@ -146,7 +146,7 @@ class Judge:
                 yield question, None
         from thermo_engine.api.engine import EngineClient  # Imports torch, which takes seconds.
 
-        with EngineClient(self._checkpoint, self._study.config) as engine, engine.run(jobs) as stream:
+        with EngineClient(self._checkpoint, self._context.config) as engine, engine.run(jobs) as stream:
             for event in stream:
                 if isinstance(event, Result):
                     opening = THINK_OPEN if self._checkpoint.thinking == "always" else ""

@@ -41,9 +41,7 @@ Give only a JSON object whose key "score" holds the level's number."""
 def analyze_quality(context: AnalysisContext) -> Analysis:
     config = context.config
     judge = Judge(context) if config.judge else None
-    found = context.traces(
-        (TAUS if config.tau is None else config.tau, 0.8 if config.temperature is None else config.temperature)
-    )
+    found = context.traces((TAUS if config.tau is None else config.tau, config.fixed_temperature))
     found = [found[index] for indices in varying(found, "tau", "temperature").values() for index in indices]
     if not found:
         raise InputError("analyze quality compares plain values of τ, and these traces all have maps")

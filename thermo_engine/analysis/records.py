@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from thermo_engine.api.options import Options
 from thermo_engine.api.results import Result
 from thermo_engine.api.sweeps import MAX_TAU, MIN_TAU, as_array
 from thermo_engine.errors import warn
@@ -27,14 +28,14 @@ from thermo_engine.readers import (
 )
 from thermo_engine.readers.traces import REPLY_COLUMNS
 
-_USUAL = {"tau": 1.0, "temperature": 0.8}
+_USUAL = {"tau": 1.0, "temperature": Options.temperature}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TraceRecord:
     """One trace, with as much of its prompt and settings as its source gives."""
 
-    id: str  # Its prompt's.
+    id: str  # The id of its prompt.
     prompt: str | list[Any] | None
     text: str
     tau: float = 1.0  # A map's mean.
@@ -168,13 +169,13 @@ def _tau_from(settings: Row) -> str | int | None:
     return name if (name := settings.text("tau_from")) in (None, "decode", "prompt") else settings.count("tau_from")
 
 
-def varying(specimens: list[TraceRecord], field: str, held: str) -> dict[float, list[int]]:
-    """Their indices by `field`, among those with the value of `held` under which `field` varies most. No maps.
+def varying(records: list[TraceRecord], field: str, held: str) -> dict[float, list[int]]:
+    """The indices of the records, grouped by `field`, at the one value of `held` under which `field` varies most.
 
-    A tie goes to the value nearest the usual one.
+    Records with a τ map are left out. A tie goes to the value nearest the usual one.
     """
     groups: dict[Any, dict[float, list[int]]] = {}
-    for index, record in enumerate(specimens):
+    for index, record in enumerate(records):
         if record.tau_map is None and (value := getattr(record, field)) is not None:
             groups.setdefault(getattr(record, held), {}).setdefault(value, []).append(index)
     best = max(groups, key=lambda own: (len(groups[own]), 0 if own is None else -abs(own - _USUAL[held])), default=None)

@@ -194,6 +194,8 @@ def read_form(answer: str, evaluate: Evaluate) -> Form:
 
 
 class _Reader:
+    """Reads an answer's structure, such as a set of pairs, and passes each formula in it on to be evaluated."""
+
     def __init__(self, evaluate: Evaluate) -> None:
         self._evaluate = evaluate
         self._plus_minus_left = MAX_PLUS_MINUS

@@ -1,4 +1,4 @@
-"""Marks answers against gold answers, and estimates Pass@K.
+"""Grades answers against gold answers, and estimates Pass@K.
 
 A gold answer is known to be right and is often written loosely, so grading forgives a few things that voting, which
 must stay transitive, cannot: a rounded decimal, a missing percent sign or brackets, degrees for radians, a ratio

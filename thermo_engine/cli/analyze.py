@@ -6,6 +6,7 @@ import typer
 from rich.progress import MofNCompleteColumn, Progress, TaskID
 from rich.text import Text
 
+from thermo_engine.api.options import ATTENTION_TOP, Options
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import MODEL, SAMPLING, SWEEP, flag
 from thermo_engine.cli.terminal import print_json, print_table, safe, stderr, stdout
@@ -33,7 +34,12 @@ def analyze(
     as_json: Annotated[bool, flag(None, "Print JSON.", "--json")] = False,
     attention_top: Annotated[
         int | None,
-        flag(ANALYSIS, "entropy: how many of a head's largest weights count.", metavar="K", show_default="32"),
+        flag(
+            ANALYSIS,
+            "entropy: how many of a head's largest weights count.",
+            metavar="K",
+            show_default=str(ATTENTION_TOP),
+        ),
     ] = None,
     judge: Annotated[
         str | None, flag(ANALYSIS, "quality, cts: a model that labels the traces.", metavar="MODEL")
@@ -59,8 +65,15 @@ def analyze(
     tau_from: flags.TauFromFlag = "prompt",
     n: flags.SamplesFlag = 1,
     seed: Annotated[int, flag(SWEEP, "The same seed gives the same traces.")] = 0,
-    temperature: Annotated[str | None, flag(SAMPLING, "For cts, the second sweep.", show_default="0.8")] = None,
-    top_p: flags.TopPFlag = 0.95,
+    temperature: Annotated[
+        str | None,
+        flag(
+            SAMPLING,
+            "A number. For cts, a list or range to sweep as well as τ.",
+            show_default=f"{Options.temperature}; for cts, 0.4:1.2:0.2",
+        ),
+    ] = None,
+    top_p: flags.TopPFlag = Options.top_p,
     max_tokens: flags.MaxTokensFlag = None,
     raw: flags.RawFlag = False,
     system: flags.SystemFlag = None,

@@ -1,22 +1,22 @@
 """`thermo-engine eval`: its flags, its progress and the dry run."""
 
 import time
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 import typer
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
+from thermo_engine.api.options import Options
 from thermo_engine.api.results import Piece
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import PROMPT, SWEEP, VOTING, flag
 from thermo_engine.cli.terminal import print_json, print_warning, safe, sigterm_interrupts, stderr, stdout
-from thermo_engine.evaluation.experiment import Experiment
+from thermo_engine.evaluation.experiment import METHODS, Experiment
 from thermo_engine.evaluation.manifest import GradedTask
 
 if TYPE_CHECKING:
-    from thermo_engine.evaluation.planning import Forecast, Plan, Work
+    from thermo_engine.evaluation.planning import Forecast, MissingTraces, RunPlan
 
 PROBLEMS = "Problems"
 
@@ -49,19 +49,20 @@ def evaluate(
         str,
         flag(
             SWEEP,
-            "Any of rs (plain sampling), dts (a sweep of the sampling temperature), ats (a sweep of τ), "
-            "layerwise and headwise (random τ maps), and FILE.toml, with a table of options for each method of "
-            "your own. Each gets as many traces.",
+            f"Any of {', '.join(f'{name} ({meaning})' for name, meaning in METHODS.items())}, and FILE.toml, "
+            "with a table of options for each method of your own. Each gets as many traces.",
         ),
-    ] = "rs,dts,ats",
+    ] = str(Experiment.methods),
     n: Annotated[int, flag(SWEEP, "Samples of each variant; rs gets as many as a whole sweep.", "-n")] = Experiment.n,
     tau: Annotated[
-        str | None, flag(SWEEP, "What ats sweeps: a list, a range or a file of maps.", show_default="0.9:1.1:0.02")
+        str | None, flag(SWEEP, "What ats sweeps: a list, a range or a file of maps.", show_default=Options.tau)
     ] = None,
     temperature: Annotated[
         str | None,
         flag(
-            SWEEP, "A list or range for dts to sweep, or a number for the others.", show_default="0.2:1.2:0.1 and 0.8"
+            SWEEP,
+            "A list or range for dts to sweep, or a number for the others.",
+            show_default=f"0.2:1.2:0.1 and {Options.temperature}",
         ),
     ] = None,
     tau_from: flags.TauFromFlag = "prompt",
@@ -74,10 +75,10 @@ def evaluate(
     top_k: flags.TopKFlag = Experiment.top_k,
     min_p: flags.MinPFlag = Experiment.min_p,
     repetition_penalty: flags.RepetitionPenaltyFlag = Experiment.repetition_penalty,
-    presence_penalty: flags.PresencePenaltyFlag = 0.0,
-    frequency_penalty: flags.FrequencyPenaltyFlag = 0.0,
+    presence_penalty: flags.PresencePenaltyFlag = Experiment.presence_penalty,
+    frequency_penalty: flags.FrequencyPenaltyFlag = Experiment.frequency_penalty,
     max_tokens: flags.MaxTokensFlag = None,
-    min_tokens: flags.MinTokensFlag = 0,
+    min_tokens: flags.MinTokensFlag = Experiment.min_tokens,
     stop: flags.StopFlag = None,
     speculate: flags.SpeculateFlag = "auto",
     instruction: Annotated[
@@ -122,13 +123,13 @@ def evaluate(
 
 def _print_forecast(forecast: "Forecast", as_json: bool) -> None:
     if as_json:
-        print_json(asdict(forecast))
+        print_json(forecast.to_dict())
         return
     stdout.print(
         f"Traces:   {forecast.traces:,} ({forecast.problems:,} problems, each with "
         f"{forecast.traces // forecast.problems:,} over "
         f"{', '.join(forecast.methods)}); {forecast.traces_to_make:,} still to make\n"
-        f"Tokens:   at most {forecast.most_tokens:,}\n"
+        f"Tokens:   at most {forecast.token_limit:,}\n"
         f"Memory:   {_size(forecast.weights_bytes)} of weights, in {forecast.dtype}\n"
         f"KV cache: at least {_size(forecast.kv_bytes_per_trace)}, for the longest trace; "
         f"at most {_size(forecast.kv_bytes_per_problem)} for a whole problem at once"
@@ -155,14 +156,18 @@ class EvalProgress:
         self._running: set[tuple[str, int]] = set()
         self._began = self._shown = time.monotonic()
 
-    def started(self, plan: "Plan", work: "list[Work]") -> None:
+    def started(self, plan: "RunPlan", work: "list[MissingTraces]") -> None:
         manifest, wanted = plan.manifest, len(plan.ids) * len(plan.slots)
         self._total = sum(len(item.slots) for item in work)
         self._began = self._shown = time.monotonic()
-        news = f"Making {self._total:,} of {wanted:,} traces" if work else f"All {wanted:,} traces are there already"
+        headline = (
+            f"Making {self._total:,} of {wanted:,} traces" if work else f"All {wanted:,} traces are there already"
+        )
         if continued := sum(len(item.job.replies_so_far) for item in work):
-            news = f"Continuing {continued:,} traces that were cut off, and making {self._total - continued:,} more"
-        stderr.print(safe(f"{news} ({manifest.backend}, {manifest.dtype}, seed {manifest.settings['seed']})", "dim"))
+            headline = f"Continuing {continued:,} traces that were cut off, and making {self._total - continued:,} more"
+        stderr.print(
+            safe(f"{headline} ({manifest.backend}, {manifest.dtype}, seed {manifest.settings['seed']})", "dim")
+        )
         if work and stderr.is_terminal:
             self._bar.start()
 

@@ -1,4 +1,4 @@
-"""The `grade` command: marks recorded texts against their gold answers or their tests."""
+"""The `grade` command: checks recorded texts against their gold answers or their tests."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -50,7 +50,7 @@ def grade(
     allow_code_execution: AllowCodeFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Extract each text's final answer and mark it against the gold answer. A run is graded afresh."""
+    """Extract each text's final answer and check it against the gold answer. A run is graded afresh."""
     if (folder := RunFolder(file)).path.is_dir():
         refuse_column_flags(column, folder.path)
         _regrade(folder, task, allow_code_execution, as_json)
@@ -58,7 +58,7 @@ def grade(
     if task == "code":
         results = _run_programs(file, Columns(_CODE_ROLES, column), allow_code_execution)
     else:
-        results = _mark_answers(file, Columns(_ROLES, column), task)
+        results = _grade_answers(file, Columns(_ROLES, column), task)
     graded = []
     for each in results:
         graded.append(each)
@@ -96,27 +96,27 @@ def grade_folder(folder: RunFolder, allow_code_execution: bool, *, afresh: bool 
             if count % 64 == 0:
                 status.update(f"Grading: {count:,} traces")
 
-        return grade_run(folder, sandbox, afresh=afresh, on_mark=show)
+        return grade_run(folder, sandbox, afresh=afresh, on_grade=show)
 
 
 def _regrade(folder: RunFolder, task: GradedTask | None, allow_code_execution: bool, as_json: bool) -> None:
     if task not in (None, folder.manifest().task):
         raise InputError(f"{folder.path} is graded as {folder.manifest().task}; leave out --task")
-    marks = grade_folder(folder, allow_code_execution, afresh=True).marks
+    grades = grade_folder(folder, allow_code_execution, afresh=True).grades
     if as_json:
-        for mark in marks:
-            fields = _verdict_fields(None if mark.ungraded else mark.correct)
-            print_json({"id": mark.id, **mark.slot._asdict(), "answer": mark.answer, **fields})
+        for each in grades:
+            fields = _verdict_fields(None if each.ungraded else each.correct)
+            print_json({"id": each.id, **each.slot._asdict(), "answer": each.answer, **fields})
     else:
-        stdout.print(f"{_share(sum(mark.correct for mark in marks), len(marks))}.")
-    _warn_of_ungraded(sum(mark.ungraded for mark in marks), len(marks))
+        stdout.print(f"{_share(sum(each.correct for each in grades), len(grades))}.")
+    _warn_of_ungraded(sum(each.ungraded for each in grades), len(grades))
 
 
 def _share(correct: int, total: int) -> str:
     return f"{correct:,} of {total:,} correct ({correct / max(total, 1):.1%})"
 
 
-def _mark_answers(file: str, columns: Columns, asked: Task | None) -> Iterator[_Graded]:
+def _grade_answers(file: str, columns: Columns, asked: Task | None) -> Iterator[_Graded]:
     # Read to the end first, so that a bad row is reported before any result.
     golds, rows = [], []
     for group in read_traces(file, columns):

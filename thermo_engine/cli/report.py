@@ -10,6 +10,7 @@ from thermo_engine.cli.analyze import print_analysis
 from thermo_engine.cli.flags import flag
 from thermo_engine.cli.terminal import print_json, print_table, safe, stderr, stdout
 from thermo_engine.errors import InputError
+from thermo_engine.evaluation.experiment import spelled_out
 
 if TYPE_CHECKING:
     from thermo_engine.evaluation.report import Report
@@ -57,6 +58,8 @@ def print_report(made: "Report", as_json: bool) -> None:
         return
     for run in made.runs:
         _paragraph(safe(run["run"], "bold", one_line=True) + Text(": ") + safe(describe(run), one_line=True))
+    if meanings := spelled_out(method for run in made.runs for method in run["methods"]):
+        _paragraph(Text(meanings, "dim"))
     for name, rows in made.tables.items():
         if rows and (table := TABLES[name]).brief:
             stdout.print()
@@ -90,15 +93,15 @@ def _print_problem(folder: str, id: str, as_json: bool) -> None:
     if not as_json:
         gold = run.problems[id].gold
         stdout.print(safe(run.problems[id].question + (f"\nGold answer: {gold}" if gold else ""), "bold"))
-    for mark in run.in_order(found[id].values()):
-        trace = run.record_of(mark)
-        trace["text"] = run.text_of(mark)
+    for grade in run.in_order(found[id].values()):
+        trace = run.record_of(grade)
+        trace["text"] = run.text_of(grade)
         if as_json:
             print_json(trace)
             continue
-        title = run.label_of(mark)
+        title = run.label_of(grade)
         title += ", τ {tau:g}, temperature {temperature:g}, sample {sample}, {n_tokens} tokens".format(**trace)
-        title += (", cut off" if mark.finish_reason == "length" else "") + (": right" if mark.correct else ": wrong")
+        title += (", cut off" if grade.finish_reason == "length" else "") + (": right" if grade.correct else ": wrong")
         stdout.print()
-        stdout.print(safe(title + (f" ({mark.answer})" if mark.answer else ""), "green" if mark.correct else "red"))
+        stdout.print(safe(title + (f" ({grade.answer})" if grade.answer else ""), "green" if grade.correct else "red"))
         stdout.print(safe(trace["text"].strip()))

@@ -23,7 +23,7 @@ from thermo_engine.errors import InputError, warn
 from thermo_engine.evaluation.folder import RunFolder
 from thermo_engine.evaluation.grades import Grade, GradedRun, grade_run
 from thermo_engine.readers import RecordedProblem, RecordedTrace, read_problems, refuse_column_flags
-from thermo_engine.voting import EarlyStop, Vote, VoteRule, VoteTracker, confidence_weight
+from thermo_engine.voting import EarlyStop, Vote, VoteRule, VoteTracker
 
 
 @dataclass(frozen=True)
@@ -109,10 +109,10 @@ def _graded(folder: RunFolder, task: Task | None) -> GradedRun:
 
 def _with_logprobs(run: GradedRun) -> set[str]:
     """The methods that can vote by confidence."""
-    methods = {mark.method for mark in run.marks if mark.mean_logprob is not None}
-    if run.marks and not methods:
+    methods = {grade.method for grade in run.grades if grade.mean_logprob is not None}
+    if run.grades and not methods:
         raise InputError(f"{run.folder.path} has no log-probabilities to vote by; make a run with eval --logprobs")
-    if others := sorted({mark.method for mark in run.marks} - methods):
+    if others := sorted({grade.method for grade in run.grades} - methods):
         warn(f"the traces of {', '.join(others)} are left out, since they have no log-probabilities")
     return methods
 
@@ -121,25 +121,24 @@ def _from_run(run: GradedRun, methods: Container[str]) -> list[RecordedProblem]:
     """Through its grades and in a fixed order, so that the votes are the report's, whichever trace ended first."""
     manifest, problems = run.manifest, []
     assert manifest.task != "code"
-    for id_, marks in run.by_problem().items():
+    for id_, grades in run.by_problem().items():
         for method, variants in manifest.methods.items():
-            own = [mark for slot, mark in sorted(marks.items()) if slot.method == method]
+            own = [grade for slot, grade in sorted(grades.items()) if slot.method == method]
             if own and method in methods:
-                traces = [_recorded(mark, variants[mark.variant]["tau"]) for mark in own]
+                traces = [_recorded(grade, variants[grade.variant]["tau"]) for grade in own]
                 problems.append(RecordedProblem(id_, method, manifest.task, traces))
     if not problems:
         raise InputError(f"{run.folder.path} has no traces yet")
     return problems
 
 
-def _recorded(mark: Grade, tau: float) -> RecordedTrace:
-    weight = confidence_weight([] if mark.mean_logprob is None else [mark.mean_logprob])
-    return RecordedTrace(tau, mark.sample, mark.answer, True, mark.n_tokens, weight)
+def _recorded(grade: Grade, tau: float) -> RecordedTrace:
+    return RecordedTrace(tau, grade.sample, grade.answer, True, grade.n_tokens, grade.weight)
 
 
 def _accuracies(run: GradedRun, outcomes: list[_Outcome]) -> list[str]:
     """A line for each method. A vote's answer is that of one of its traces, so it has been graded already."""
-    right = {(mark.id, mark.answer.strip()) for mark in run.marks if mark.correct and mark.answer is not None}
+    right = {(grade.id, grade.answer.strip()) for grade in run.grades if grade.correct and grade.answer is not None}
     verdicts: dict[str | None, list[bool]] = {}
     for outcome in outcomes:
         verdicts.setdefault(outcome.problem.method, []).append((outcome.problem.id, outcome.vote.answer) in right)

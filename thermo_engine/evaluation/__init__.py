@@ -1,1 +1,1 @@
-"""Benchmarks, run folders, graders and reports. Only `running` loads a model, so nothing else needs torch."""
+"""Benchmarks, run folders, graders and reports. Only `evaluate` loads a model, so nothing else needs torch."""

@@ -24,7 +24,10 @@ Rows = list[dict[str, Any]]
 
 @dataclass(frozen=True, kw_only=True)
 class Analysis:
-    """`tables` are short, and `data` has the detail behind them. Both hold rows by name, as `pandas` takes them."""
+    """What `analyze` found.
+
+    `tables` are short, and `data` has the detail behind them. Both hold rows by name, as `pandas` takes them.
+    """
 
     kind: str
     settings: dict[str, Any]

@@ -13,7 +13,7 @@ from thermo_engine.evaluation.benchmarks import Problems
 from thermo_engine.evaluation.experiment import Experiment
 from thermo_engine.evaluation.folder import RunFolder, RunWriter
 from thermo_engine.evaluation.grades import grade_run
-from thermo_engine.evaluation.planning import Plan, Work, make_plan
+from thermo_engine.evaluation.planning import MissingTraces, RunPlan, make_plan
 from thermo_engine.evaluation.report import Report
 from thermo_engine.evaluation.sandbox import Sandbox
 from thermo_engine.workers import open_engines
@@ -25,10 +25,10 @@ if TYPE_CHECKING:
 _MEASURES = ("logprobs", "decoding_entropy", "attention_entropy", "gated")  # A row has those that its trace has.
 
 
-class Watcher(Protocol):
+class RunWatcher(Protocol):
     """Is told when a run starts to make traces, and of each piece that it makes."""
 
-    def started(self, plan: Plan, work: list[Work]) -> None: ...
+    def started(self, plan: RunPlan, work: list[MissingTraces]) -> None: ...
 
     def advanced(self, piece: Piece) -> None: ...
 
@@ -41,7 +41,7 @@ class _ProgressBar:
 
         self._bar, self._tokens = tqdm(unit="trace", miniters=0, disable=not is_shown), 0
 
-    def started(self, plan: Plan, work: list[Work]) -> None:
+    def started(self, plan: RunPlan, work: list[MissingTraces]) -> None:
         self._bar.reset(sum(len(item.slots) for item in work))
 
     def advanced(self, piece: Piece) -> None:
@@ -53,7 +53,7 @@ class _ProgressBar:
         self._bar.close()
 
 
-def run_experiment(experiment: Experiment, watcher: Watcher) -> RunFolder:
+def run_experiment(experiment: Experiment, watcher: RunWatcher) -> RunFolder:
     if experiment.out is None:
         raise InputError(f"give {option('out', 'FOLDER')}, in which the run is kept")
     plan = make_plan(experiment)
@@ -76,7 +76,7 @@ def run_experiment(experiment: Experiment, watcher: Watcher) -> RunFolder:
     return folder
 
 
-def _open_engines(experiment: Experiment, plan: Plan) -> AbstractContextManager["EngineClient | WorkerPool"]:
+def _open_engines(experiment: Experiment, plan: RunPlan) -> AbstractContextManager["EngineClient | WorkerPool"]:
     if client := experiment.client:
         return nullcontext(client)
     # A resumed run keeps its arithmetic, even where this machine would choose a faster back end.
@@ -87,11 +87,11 @@ def _open_engines(experiment: Experiment, plan: Plan) -> AbstractContextManager[
 
 def _run(
     engine: "EngineClient | WorkerPool",
-    plan: Plan,
-    work: list[Work],
+    plan: RunPlan,
+    work: list[MissingTraces],
     folder: RunFolder,
     writer: RunWriter,
-    watcher: Watcher,
+    watcher: RunWatcher,
 ) -> None:
     backend, dtype = (str(engine.settings[name]) for name in ("backend", "dtype"))
     manifest = replace(plan.manifest, backend=backend, dtype=dtype)
@@ -107,7 +107,7 @@ def _run(
 
 
 def make_traces(
-    engine: "EngineClient | WorkerPool", work: list[Work], watcher: Watcher, is_code: bool
+    engine: "EngineClient | WorkerPool", work: list[MissingTraces], watcher: RunWatcher, is_code: bool
 ) -> Iterator[dict[str, Any]]:
     """The rows of traces.jsonl, as they end. It touches no file, so it can run wherever the engine does."""
     by_id = {item.job.id: item for item in work}
@@ -132,7 +132,7 @@ def make_traces(
             watcher.advanced(piece)
 
 
-def _check_cache(engine: "EngineClient | WorkerPool", work: list[Work]) -> None:
+def _check_cache(engine: "EngineClient | WorkerPool", work: list[MissingTraces]) -> None:
     """A small cache would cut traces short, and results would then depend on the memory that happened to be free."""
     capacity, longest = engine.capacity, max(len(item.job.tokens) + item.job.max_tokens for item in work)
     if longest > capacity.tokens:

@@ -25,10 +25,16 @@ from thermo_engine.voting import VoteRule
 if TYPE_CHECKING:
     from thermo_engine.api.engine import Engine, EngineClient
 
-METHODS = ("rs", "dts", "ats", "layerwise", "headwise")
+# The paper's methods, each with what its name stands for.
+METHODS = {
+    "rs": "random sampling, with τ = 1",
+    "dts": "decoding temperature sampling, a sweep of the sampling temperature",
+    "ats": "attention temperature sampling, a sweep of τ",
+    "layerwise": "a random τ for each layer",
+    "headwise": "a random τ for each head",
+}
 
 _WIDTH = 11
-_TEMPERATURE = 0.8
 _MAP_VALUES = (0.9, 0.95, 1.0, 1.05, 1.1)
 
 Methods = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Mapping[str, Mapping[str, Any] | None]
@@ -40,7 +46,10 @@ _EXAMPLE = "a table for each method, such as [hot] and then tau = 1.1"
 
 @dataclass(frozen=True)
 class Grid:
-    """`taus` is what `ats` sweeps, and `temperatures` what `dts` sweeps. They are equally long."""
+    """The sweeps of the paper's methods.
+
+    `taus` is what `ats` sweeps, and `temperatures` what `dts` sweeps. They are equally long.
+    """
 
     taus: list[Any]
     temperatures: list[float]
@@ -50,7 +59,7 @@ class Grid:
     def parse(cls, tau: Any, temperature: Any) -> "Grid":
         """A sweep that is not given covers the paper's range in as many steps as the other has."""
         taus = None if tau is None else parse_taus(tau).tolist()
-        temperatures = parse_temperatures(_TEMPERATURE if temperature is None else temperature).tolist()
+        temperatures = parse_temperatures(Options.temperature if temperature is None else temperature).tolist()
         swept = temperatures if len(temperatures) > 1 else None
         width = len(taus or swept or range(_WIDTH))
         if swept and len(swept) != width:
@@ -60,7 +69,7 @@ class Grid:
             )
         for flag, values in ((option("tau"), taus), (option("temperature"), swept)):
             _check_distinct(flag, values or [])
-        fixed = _TEMPERATURE if swept else temperatures[0]
+        fixed = Options.temperature if swept else temperatures[0]
         return cls(
             taus or _spread(0.9, 1.1, width), swept or (_spread(0.2, 1.2, width) if width > 1 else [fixed]), fixed
         )
@@ -79,7 +88,9 @@ def variants_of(options: Options) -> list[dict[str, Any]]:
     """Those of a user's own method: each τ at each temperature."""
     _check_distinct(option("tau"), options.taus)
     _check_distinct(option("temperature"), options.temperatures)
-    return [_variant(tau, heat) for tau in options.taus.tolist() for heat in options.temperatures.tolist()]
+    return [
+        _variant(tau, temperature) for tau in options.taus.tolist() for temperature in options.temperatures.tolist()
+    ]
 
 
 def _check_distinct(flag: str, values: Any) -> None:
@@ -106,6 +117,12 @@ def _drawn_maps(method: str, seed: int, count: int, layers: int, heads: int) -> 
         if (drawn := [generator.choices(_MAP_VALUES, k=heads) for _ in range(layers)]) not in maps:
             maps.append(drawn)
     return maps
+
+
+def spelled_out(methods: Iterable[str]) -> str:
+    """A sentence that says what those of the paper's methods stand for. It is empty if there are none."""
+    meanings = "; ".join(f"{name} is {METHODS[name]}" for name in dict.fromkeys(methods) if name in METHODS)
+    return f"Methods: {meanings}." if meanings else ""
 
 
 def parse_methods(given: Methods) -> dict[str, dict[str, Any]]:
@@ -201,18 +218,18 @@ class Experiment(EngineConfig):
     tau_gate: float | None = None
     seed: int | None = None
     paired: bool = False
-    top_p: float = 0.95
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    top_p: float = Options.top_p
+    top_k: int = Options.top_k
+    min_p: float = Options.min_p
+    repetition_penalty: float = Options.repetition_penalty
+    presence_penalty: float = Options.presence_penalty
+    frequency_penalty: float = Options.frequency_penalty
     logit_bias: Mapping[int, float] | None = None
     max_tokens: int | None = None
-    min_tokens: int = 0
+    min_tokens: int = Options.min_tokens
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] = ()
-    speculate: Speculate = "auto"
+    speculate: Speculate = Options.speculate
     raw: bool = False
     system: str | None = None
     think: bool | None = None
@@ -240,7 +257,7 @@ class Experiment(EngineConfig):
 
     @property
     def client(self) -> "EngineClient | None":
-        """That of the model, if it is a loaded `Engine`."""
+        """The client of the model, if that is a loaded `Engine`."""
         if isinstance(self.model, str | os.PathLike):
             return None
         from thermo_engine.api.engine import Engine, client_of  # Imports torch, which takes seconds.

@@ -117,7 +117,7 @@ _SYNC_SECONDS = 5.0
 
 
 class RunWriter:
-    """Holds the folder's lock, which the system frees however the process ends."""
+    """Appends to a run. It holds the folder's lock, which the system frees however the process ends."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._synced = folder, time.monotonic()

@@ -1,4 +1,4 @@
-"""Marks a run's traces, and keeps the marks in grades.jsonl, so that a report reads no text and parses no answer."""
+"""Grades a run's traces, and keeps the results in grades.jsonl, so that a report reads no text and parses no answer."""
 
 import json
 import math
@@ -16,6 +16,7 @@ from thermo_engine.evaluation.folder import GRADES, RunFolder, StoredTrace
 from thermo_engine.evaluation.manifest import Manifest, Problem, Slot
 from thermo_engine.evaluation.programs import extract_code, passes_all
 from thermo_engine.evaluation.sandbox import Sandbox
+from thermo_engine.voting import confidence_weight
 
 _CODE_BATCH = 256
 _UNSTATED = {"isolation": None, "ungraded": False, "mean_logprob": None}  # A row leaves these out.
@@ -42,42 +43,47 @@ class Grade(NamedTuple):
     def slot(self) -> Slot:
         return Slot(self.method, self.variant, self.sample)
 
+    @property
+    def weight(self) -> float:
+        """The trace's weight in a confidence vote."""
+        return confidence_weight([] if self.mean_logprob is None else [self.mean_logprob])
+
 
 @dataclass
 class GradedRun:
-    """A run with the marks of its traces, in the order of traces.jsonl."""
+    """A run with the grades of its traces, in the order of traces.jsonl."""
 
     folder: RunFolder
     manifest: Manifest
     problems: dict[str, Problem]
-    marks: list[Grade] = field(default_factory=list)
-    not_run: int = 0  # Programs that there was no leave to run.
+    grades: list[Grade] = field(default_factory=list)
+    not_run: int = 0  # Programs that are not graded, since running them was not allowed.
 
     def by_problem(self) -> dict[str, dict[Slot, Grade]]:
         """In the order of the problems. Where a slot was stored twice, as by joining files, the first counts."""
         found: dict[str, dict[Slot, Grade]] = {id: {} for id in self.problems}
         slots: dict[Slot, Slot] = {}
-        for mark in self.marks:
-            found[mark.id].setdefault(slots.setdefault(mark.slot, mark.slot), mark)
-        return {id: marks for id, marks in found.items() if marks}
+        for grade in self.grades:
+            found[grade.id].setdefault(slots.setdefault(grade.slot, grade.slot), grade)
+        return {id: grades for id, grades in found.items() if grades}
 
-    def in_order(self, marks: Iterable[Grade]) -> list[Grade]:
+    def in_order(self, grades: Iterable[Grade]) -> list[Grade]:
         methods = list(self.manifest.methods)
-        return sorted(marks, key=lambda mark: (methods.index(mark.method), mark.variant, mark.sample))
+        return sorted(grades, key=lambda grade: (methods.index(grade.method), grade.variant, grade.sample))
 
-    def record_of(self, mark: Grade) -> dict[str, Any]:
+    def record_of(self, grade: Grade) -> dict[str, Any]:
         """What a reader is shown of a trace, besides its text."""
-        variant = self.manifest.methods[mark.method][mark.variant]
+        variant = self.manifest.methods[grade.method][grade.variant]
         names = ("id", "method", "variant", "sample", "answer", "correct", "finish_reason", "n_tokens")
-        return {name: getattr(mark, name) for name in names} | {key: variant[key] for key in ("tau", "temperature")}
+        return {name: getattr(grade, name) for name in names} | {key: variant[key] for key in ("tau", "temperature")}
 
-    def label_of(self, mark: Grade) -> str:
+    def label_of(self, grade: Grade) -> str:
         """The trace's method. Maps may have the same mean, so each is also named by its place."""
-        is_map = "tau_map" in self.manifest.methods[mark.method][mark.variant]
-        return f"{mark.method}, map {mark.variant}" if is_map else mark.method
+        is_map = "tau_map" in self.manifest.methods[grade.method][grade.variant]
+        return f"{grade.method}, map {grade.variant}" if is_map else grade.method
 
-    def text_of(self, mark: Grade) -> str:
-        return str(next(self.folder.traces(mark.offset)).row["text"])
+    def text_of(self, grade: Grade) -> str:
+        return str(next(self.folder.traces(grade.offset)).row["text"])
 
 
 def grade_run(
@@ -85,43 +91,45 @@ def grade_run(
     sandbox: Sandbox | None = None,
     *,
     afresh: bool = False,
-    on_mark: Callable[[int], object] = lambda count: None,
+    on_grade: Callable[[int], object] = lambda count: None,
 ) -> GradedRun:
-    """Marks what has no mark yet. Code is marked only with a `sandbox`."""
+    """Grades what has no grade yet. Code is graded only with a `sandbox`."""
     manifest = folder.manifest()
     run = GradedRun(folder, manifest, folder.problems())
-    run.marks, end = ([], 0) if afresh else _stored_marks(run)
-    stored, traces = len(run.marks), _checked(run, end)
+    run.grades, end = ([], 0) if afresh else _stored_grades(run)
+    stored, traces = len(run.grades), _checked(run, end)
     if manifest.task == "code" and sandbox is None:
         run.not_run = sum(1 for _ in traces)
         return run
     try:
-        for mark in _mark_code(run, traces, sandbox) if sandbox and manifest.task == "code" else _mark(run, traces):
-            run.marks.append(mark)
-            on_mark(len(run.marks))
+        for grade in (
+            _grade_code(run, traces, sandbox) if sandbox and manifest.task == "code" else _grade_answers(run, traces)
+        ):
+            run.grades.append(grade)
+            on_grade(len(run.grades))
     finally:
-        if len(run.marks) > stored:
+        if len(run.grades) > stored:
             with suppress(OSError):  # A folder that cannot be written only costs this work again.
-                folder.replace(GRADES, map(_line, run.marks))
+                folder.replace(GRADES, map(_line, run.grades))
     return run
 
 
-def _line(mark: Grade) -> bytes:
-    row = {name: value for name, value in mark._asdict().items() if value is not _UNSTATED.get(name, ...)}
+def _line(grade: Grade) -> bytes:
+    row = {name: value for name, value in grade._asdict().items() if value is not _UNSTATED.get(name, ...)}
     return json.dumps(row, separators=(",", ":")).encode() + b"\n"
 
 
-def _stored_marks(run: GradedRun) -> tuple[list[Grade], int]:
-    """And where their traces end. Marks that no longer line up with the traces are dropped."""
+def _stored_grades(run: GradedRun) -> tuple[list[Grade], int]:
+    """And where their traces end. Grades that no longer line up with the traces are dropped."""
     with (
         suppress(OSError, ValueError, TypeError, LookupError, StopIteration),
         (run.folder.path / GRADES).open() as file,
     ):
-        marks = [Grade(**json.loads(line)) for line in file]
-        last, trace = marks[-1], next(run.folder.traces(marks[-1].offset))
+        grades = [Grade(**json.loads(line)) for line in file]
+        last, trace = grades[-1], next(run.folder.traces(grades[-1].offset))
         lines_up = (trace.row["id"], trace.slot, trace.row["n_tokens"]) == (last.id, last.slot, last.n_tokens)
-        if lines_up and all(mark.id in run.problems for mark in marks):
-            return marks, trace.end
+        if lines_up and all(grade.id in run.problems for grade in grades):
+            return grades, trace.end
     return [], 0
 
 
@@ -133,19 +141,19 @@ def _checked(run: GradedRun, start: int) -> Iterator[StoredTrace]:
         yield trace
 
 
-def _mark(run: GradedRun, traces: Iterator[StoredTrace]) -> Iterator[Grade]:
+def _grade_answers(run: GradedRun, traces: Iterator[StoredTrace]) -> Iterator[Grade]:
     task = run.manifest.task
     assert task != "code"
     known: dict[str, dict[str, tuple[bool | None, int | None]]] = defaultdict(dict)  # By problem and answer.
-    for mark in run.marks:
-        if mark.answer is not None:
-            known[mark.id][mark.answer] = None if mark.ungraded else mark.correct, mark.pool
+    for grade in run.grades:
+        if grade.answer is not None:
+            known[grade.id][grade.answer] = None if grade.ungraded else grade.correct, grade.pool
     pools: dict[str, dict[Hashable, int | None]] = {}
     with Equivalence(task) as equivalence:
         for trace in traces:
             id, answer = trace.row["id"], trace.trace.answer(task)
             if answer is None:
-                yield _new_mark(trace, None, False, None)
+                yield _new_grade(trace, None, False, None)
                 continue
             if answer not in known[id]:
                 if (gold := run.problems[id].gold) is None:
@@ -154,10 +162,10 @@ def _mark(run: GradedRun, traces: Iterator[StoredTrace]) -> Iterator[Grade]:
                     pools[id] = {equivalence.key(seen): pool for seen, (_, pool) in known[id].items()}
                 pool = pools[id].setdefault(equivalence.key(answer), len(known[id]))
                 known[id][answer] = verdict(answer, gold, equivalence), pool
-            yield _new_mark(trace, answer, *known[id][answer])
+            yield _new_grade(trace, answer, *known[id][answer])
 
 
-def _mark_code(run: GradedRun, traces: Iterator[StoredTrace], sandbox: Sandbox) -> Iterator[Grade]:
+def _grade_code(run: GradedRun, traces: Iterator[StoredTrace], sandbox: Sandbox) -> Iterator[Grade]:
     while batch := list(islice(traces, _CODE_BATCH)):
         attempts = []
         for row, _, _ in batch:
@@ -167,14 +175,14 @@ def _mark_code(run: GradedRun, traces: Iterator[StoredTrace], sandbox: Sandbox) 
             attempts.append((None if row["finish_reason"] == "error" else code, test))
         with closing(passes_all(sandbox, attempts)) as verdicts:
             for trace, passed in zip(batch, verdicts, strict=True):
-                yield _new_mark(trace, None, passed, None)._replace(isolation=sandbox.isolation)
+                yield _new_grade(trace, None, passed, None)._replace(isolation=sandbox.isolation)
 
 
-def _new_mark(trace: StoredTrace, answer: str | None, correct: bool | None, pool: int | None) -> Grade:
+def _new_grade(trace: StoredTrace, answer: str | None, correct: bool | None, pool: int | None) -> Grade:
     row = trace.row
     ending, n_tokens = row["finish_reason"], row["n_tokens"]
-    mark = Grade(row["id"], *trace.slot, answer, bool(correct), pool, ending, n_tokens, trace.start)
-    return mark._replace(ungraded=correct is None, mean_logprob=_mean(row.get("logprobs")))
+    grade = Grade(row["id"], *trace.slot, answer, bool(correct), pool, ending, n_tokens, trace.start)
+    return grade._replace(ungraded=correct is None, mean_logprob=_mean(row.get("logprobs")))
 
 
 def _mean(logprobs: Any) -> float | None:

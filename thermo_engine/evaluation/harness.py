@@ -19,31 +19,31 @@ def _forbid(event: str, arguments: tuple[object, ...]) -> None:
 
 
 def main() -> None:
-    order = marshal.loads(sys.stdin.buffer.read())
+    request = marshal.loads(sys.stdin.buffer.read())
     sys.stdin.close()
     verdict = os.dup(1)
     output = os.open(".output", os.O_WRONLY | os.O_CREAT)  # A file, so that the limit on size holds for printing too.
     os.dup2(output, 1)
     os.dup2(output, 2)
     # At a hard limit on CPU time the kernel sends SIGKILL, as an outsider would, so the soft limit comes first.
-    for name, limit in order["limits"].items():
+    for name, limit in request["limits"].items():
         try:
             resource.setrlimit(getattr(resource, name), (limit, limit + (name == "RLIMIT_CPU")))
         except ValueError:
             continue  # It is lower already, or this system has no such limit.
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.alarm(order["seconds"])  # Holds even if the grader is killed.
+    signal.alarm(request["seconds"])  # Holds even if the grader is killed.
     sys.addaudithook(_forbid)
 
     write, leave = os.write, os._exit
     try:
         namespace = {"__name__": "solution"}
-        for source in order["sources"]:
+        for source in request["sources"]:
             exec(compile(source, "solution.py", "exec"), namespace)
     except BaseException:
         leave(1)
-    write(verdict, order["token"].encode())
+    write(verdict, request["token"].encode())
     leave(0)
 
 

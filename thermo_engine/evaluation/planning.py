@@ -6,7 +6,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property, partial
 from importlib.metadata import version
 from itertools import chain
@@ -45,7 +45,7 @@ _END_OF_FUNCTION = ("\ndef ", "\nclass ", "\nif ", "\nprint(", "\nassert ", "\n#
 
 
 @dataclass(frozen=True)
-class Work:
+class MissingTraces:
     """One problem's missing traces, of the methods that share their settings. `slots` is in the job's own order."""
 
     problem: str
@@ -54,7 +54,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     """What a command asks for, and the run that it adds to."""
 
     folder: RunFolder | None
@@ -85,12 +85,12 @@ class Plan:
         job = self.jobs.get(row["method"], {}).get(row["id"])
         return job is not None and row["finish_reason"] == "length" and row["n_tokens"] < job.max_tokens
 
-    def missing(self) -> list[Work]:
+    def missing(self) -> list[MissingTraces]:
         """What was asked for and is not there, and every trace that is cut short, since the limit is the run's."""
         done, begun = self._stored()
         bare, asked = cache(self._variant), set(self.ids)
         variant = cache(lambda slot: replace(bare(*slot[:2]), samples=range(slot.sample, slot.sample + 1)))
-        work: list[Work] = []
+        work: list[MissingTraces] = []
         for id in dict.fromkeys([*self.ids, *begun]):
             by_job: dict[Job, list[Slot]] = defaultdict(list)
             for slot in dict.fromkeys(chain(self.slots if id in asked else (), begun[id])):
@@ -99,7 +99,7 @@ class Plan:
             for job, slots in by_job.items():
                 so_far = {index: begun[id][slot] for index, slot in enumerate(slots) if slot in begun[id]}
                 job = replace(job, id=str(len(work)), variants=[*map(variant, slots)], replies_so_far=so_far)
-                work.append(Work(id, job, slots))
+                work.append(MissingTraces(id, job, slots))
         return work
 
     def _stored(self) -> tuple[dict[str, set[Slot]], dict[str, dict[Slot, Sequence[int]]]]:
@@ -132,7 +132,7 @@ class Plan:
         return Variant(tau, stored["tau"], None, stored["temperature"], range(0))
 
 
-def make_plan(experiment: Experiment) -> Plan:
+def make_plan(experiment: Experiment) -> RunPlan:
     methods, grid = parse_methods(experiment.methods), Grid.parse(experiment.tau, experiment.temperature)
     limit = None if experiment.limit is None else whole_number(experiment.limit, option("limit"), 1)
     offset = whole_number(experiment.offset, option("offset"), 0)
@@ -159,7 +159,7 @@ def make_plan(experiment: Experiment) -> Plan:
             f"lower {option('n')} or {option('limit')}"
         )
     slots = [slot for method in methods for slot in manifest.slots(method, n)]
-    plan = Plan(folder, checkpoint, problems, manifest, [p.id for p in chosen], slots, experiment.speculate)
+    plan = RunPlan(folder, checkpoint, problems, manifest, [p.id for p in chosen], slots, experiment.speculate)
     plan.jobs  # noqa: B018 (Making them checks every prompt.)
     return plan
 
@@ -269,14 +269,18 @@ class Forecast:
     methods: list[str]
     traces: int
     traces_to_make: int
-    most_tokens: int  # If every trace still to make ran to its limit.
+    token_limit: int  # The total if every trace still to make ran to its limit.
     dtype: str  # That the bytes are counted in.
     weights_bytes: int
     kv_bytes_per_trace: int  # The longest that there can be, with its prompt: the least cache that will do.
     kv_bytes_per_problem: int  # For all of its traces to run at once.
 
+    def to_dict(self) -> dict[str, Any]:
+        """In JSON the total is `most_tokens`, which programs rely on."""
+        return {"most_tokens" if name == "token_limit" else name: value for name, value in asdict(self).items()}
 
-def forecast(plan: Plan) -> Forecast:
+
+def forecast(plan: RunPlan) -> Forecast:
     config, work = plan.checkpoint.config, plan.missing()
     dtype = plan.manifest.dtype or "bfloat16"  # What `auto` means is in the weights, which may not be here yet.
     size = 4 if dtype == "float32" else 2
@@ -288,7 +292,7 @@ def forecast(plan: Plan) -> Forecast:
         methods=list(dict.fromkeys(slot.method for slot in plan.slots)),
         traces=len(plan.ids) * len(plan.slots),
         traces_to_make=sum(len(item.slots) for item in work),
-        most_tokens=sum(len(item.slots) * item.job.max_tokens for item in work)
+        token_limit=sum(len(item.slots) * item.job.max_tokens for item in work)
         - sum(len(tokens) for item in work for tokens in item.job.replies_so_far.values()),
         dtype=dtype,
         weights_bytes=size * sum(map(math.prod, shapes)),

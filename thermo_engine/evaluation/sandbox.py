@@ -31,7 +31,7 @@ _SYSTEM = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")
 
 
 class Sandbox:
-    """Usable from several threads. `isolation` names what it can do on this machine."""
+    """Runs programs under limits, from any thread. `isolation` names how far it can shut them in on this machine."""
 
     def __init__(self) -> None:
         python = os.path.realpath(sys.executable)
@@ -53,16 +53,16 @@ class Sandbox:
         limits = {"RLIMIT_CPU": CPU_SECONDS, "RLIMIT_AS": MEMORY_BYTES, "RLIMIT_FSIZE": FILE_BYTES}
         limits |= {"RLIMIT_NPROC": 0, "RLIMIT_CORE": 0, "RLIMIT_NOFILE": 64}
         seconds = CLOCK_SECONDS * (CLOCK_PERIODS + 1)
-        order = marshal.dumps({"sources": list(sources), "token": token, "limits": limits, "seconds": seconds})
+        request = marshal.dumps({"sources": list(sources), "token": token, "limits": limits, "seconds": seconds})
         try:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, tempfile.TemporaryFile() as reply:
-                was_fair = self._run(order, scratch, reply.fileno())
+                was_fair = self._run(request, scratch, reply.fileno())
                 reply.seek(0)
                 return reply.read(len(token)) == token.encode() or (False if was_fair else None)
         except OSError as error:
             raise ThermoError(f"a process for generated code could not be started: {error.strerror}") from error
 
-    def _run(self, order: bytes, scratch: str, reply: int) -> bool:
+    def _run(self, request: bytes, scratch: str, reply: int) -> bool:
         """Whether the program had its chance: it ended by itself, passed a limit, or slept through its time."""
         with subprocess.Popen(
             [*self._wrapper, *self._python],
@@ -77,7 +77,7 @@ class Sandbox:
             ended, slept = threading.Event(), threading.Event()
             try:
                 threading.Thread(target=_watch_clock, args=(process.pid, ended, slept), daemon=True).start()
-                process.communicate(order)
+                process.communicate(request)
             finally:
                 ended.set()
                 _kill_group(process.pid)

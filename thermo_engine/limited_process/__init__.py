@@ -41,19 +41,19 @@ class LimitedProcess:
         self._program, self._seconds, self._memory = program, seconds, memory
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
-        self._hopeless: deque[int] = deque(maxlen=256)  # Hashes of requests.
+        self._over_limit: deque[int] = deque(maxlen=256)  # Hashes of requests not worth repeating.
         _ALL.add(self)
 
     def ask(self, request: object) -> Any:
         """None if it passed a limit, or if the process was lost on the first attempt and on the next."""
         line = json.dumps(request, default=str).encode() + b"\n"
         with self._lock:
-            for attempts_left in () if hash(line) in self._hopeless else reversed(range(ATTEMPTS)):
+            for attempts_left in () if hash(line) in self._over_limit else reversed(range(ATTEMPTS)):
                 reply = None
                 try:
                     self._start(is_last_attempt=not attempts_left)
                     if (reply := self._ask(line)) is None:
-                        self._hopeless.append(hash(line))
+                        self._over_limit.append(hash(line))
                     return reply
                 except _Lost:
                     continue
@@ -81,7 +81,7 @@ class LimitedProcess:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
-            start_new_session=True,  # out of reach of the terminal's Ctrl-C, after which a vote is still wanted
+            start_new_session=True,  # The terminal's Ctrl-C must not end it, since a vote is still wanted after one.
         )
         try:
             _read_reply(self._process, START_LIMIT)
@@ -110,7 +110,7 @@ class LimitedProcess:
         """In a forked child, the process and whoever held the lock belong to the parent."""
         self._lock = threading.Lock()
         if self._process is not None:
-            self._process.returncode = 0  # so that stopping it only closes this side's copies of the pipes
+            self._process.returncode = 0  # Stopping it then only closes this side's copies of the pipes.
             self._stop()
 
 
@@ -132,8 +132,8 @@ def _read_reply(process: subprocess.Popen[bytes], seconds: float) -> Any:
 
 
 def _disown_all() -> None:
-    for confined in _ALL:
-        confined._disown()
+    for process in _ALL:
+        process._disown()
 
 
 _ALL: weakref.WeakSet[LimitedProcess] = weakref.WeakSet()

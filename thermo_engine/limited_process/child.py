@@ -1,4 +1,4 @@
-"""The script of a confined process. It imports nothing from the package, and so starts quickly."""
+"""The script of a `LimitedProcess`. It imports nothing from the package, and so starts quickly."""
 
 import importlib.util
 import json

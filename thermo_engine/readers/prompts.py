@@ -157,9 +157,10 @@ _STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']""")
 
 @dataclass(frozen=True)
 class PromptRow:
-    """`prompt` is text, chat messages or token ids, with any `options` lettered in.
+    """One row of a file of prompts.
 
-    The other cells of `row` are checked only when they are read.
+    `prompt` is text, chat messages or token ids, with any `options` lettered in. The other cells of `row` are
+    checked only when they are read.
     """
 
     id: str

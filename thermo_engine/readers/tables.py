@@ -32,7 +32,7 @@ def read_rows(
         place = f"{name}, at its start"
         try:
             rows = _rows(file, name, Path(path).suffix.lower(), columns.known, lines_are, may_be_torn)
-            for row in doubting(_with_roles(rows, columns, name), of_prompts=lines_are is not None):
+            for row in _with_warnings(_with_roles(rows, columns, name), of_prompts=lines_are is not None):
                 empty, place = False, f"after {row.where}"
                 yield row
         except MemoryError:
@@ -181,7 +181,7 @@ class Header:
     line: int
     separator: str
     names: list[str]
-    padded: bool  # written with spaces around the separator, so the cells will be too
+    padded: bool  # Whether it has spaces around the separator, in which case the cells will too.
 
 
 def find_header(text: IO[str], columns: Collection[str]) -> Header | None:
@@ -209,7 +209,7 @@ def find_header(text: IO[str], columns: Collection[str]) -> Header | None:
 
 def delimited_rows(text: IO[str], name: str, header: Header) -> Iterator[Row]:
     commas, width = _commas(text, name, header), max(place for place, each in enumerate(header.names, 1) if each)
-    has_doubted = False
+    has_warned = False
     for line, cells in _records(text, name, header):
         if cells[0].strip() == "```":  # Its opening was taken for a title.
             continue
@@ -223,8 +223,8 @@ def delimited_rows(text: IO[str], name: str, header: Header) -> Iterator[Row]:
             raise InputError(f"{name}, line {line}: this looks like a spreadsheet's row of totals; remove it")
         if line == header.line + 1 and _are_units(cells):
             raise InputError(f"{name}, line {line}: this looks like a row of units under the header; remove it")
-        if len(cells) < width and not has_doubted:
-            has_doubted = True
+        if len(cells) < width and not has_warned:
+            has_warned = True
             warn(f"{name}, line {line}: this row has {len(cells)} of {width} cells; the last are taken as empty")
         cells += [""] * (len(header.names) - len(cells))
         yield Row(f"{name}, line {line}", zip(header.names, map(_unwrapped, cells), strict=False), commas)
@@ -307,8 +307,8 @@ _CHANGED_ANSWERS = {
 }
 
 
-def doubting(rows: Iterable[Row], *, of_prompts: bool) -> Iterator[Row]:
-    """The same rows. Each kind of doubt is raised once, so that a large file does not fill the screen."""
+def _with_warnings(rows: Iterable[Row], *, of_prompts: bool) -> Iterator[Row]:
+    """The same rows. Each kind of likely damage is warned of once, so that a large file does not fill the screen."""
     checks: list[Callable[[Row], str | None]] = [_swallowed_backslash, _changed_answer]
     if of_prompts:
         checks.append(_two_prompts)

@@ -235,25 +235,25 @@ def read_problems(
 ) -> list[RecordedProblem]:
     """With no `task`, it is the file's own, or math. The vote's `method` decides which columns are needed."""
     columns, gold_check = Columns(TRACE_ROLES, column), _GoldCheck()
-    gatherings: dict[tuple[str, str | None], _Gathering] = {}
+    collectors: dict[tuple[str, str | None], _ProblemCollector] = {}
     for group in read_traces(path, columns):
         if (id_ := group.id) is None:
             raise group.row.missing("id")
         key, own_task = (id_, (group.row.text("method") or "").strip() or None), group.task
-        if key not in gatherings:
-            gatherings[key] = _Gathering(RecordedProblem(*key, task or own_task or "math"), method)
-        gatherings[key].add(group, own_task)
+        if key not in collectors:
+            collectors[key] = _ProblemCollector(RecordedProblem(*key, task or own_task or "math"), method)
+        collectors[key].add(group, own_task)
         if group.layout == "trace" and "answer" not in columns.named:
-            gold_check.add(id_, group.traces[0], gatherings[key].problem.task)
+            gold_check.add(id_, group.traces[0], collectors[key].problem.task)
     columns.log(path)
-    if where := next((each.repeated for each in gatherings.values() if each.repeated), None):
+    if where := next((each.repeated for each in collectors.values() if each.repeated), None):
         warn(f"{where}: an earlier row has the same id, τ and sample; both vote")
     if cause := gold_check.suspicion():
         warn(
             f"{name_of(path)}: `answer` looks like the gold answer: {cause}; "
             f"{column_option('answer', 'answer')} keeps this vote"
         )
-    return [gathering.finish() for gathering in gatherings.values()]
+    return [collector.finish() for collector in collectors.values()]
 
 
 class _GoldCheck:
@@ -306,7 +306,7 @@ def _list_of_texts(row: Row) -> str | None:
     return next((name for name, cell in cells if isinstance(cell, list) and cell and isinstance(cell[0], str)), None)
 
 
-class _Gathering:
+class _ProblemCollector:
     """Collects one problem's traces."""
 
     def __init__(self, problem: RecordedProblem, method: str) -> None:
@@ -316,9 +316,9 @@ class _Gathering:
         self._prompt: object = None
         self._seen: Counter[float] = Counter()
         self._prompt_opens_thinking = False
-        self._never_closed: list[int] = []  # the traces that are all thinking, if the prompt opened it
-        self._replies_at_once = False  # whether a trace ran to its end with no thinking
-        self._cut_off: dict[int, str | None] = {}  # the answers that traces have if they were not thinking
+        self._never_closed: list[int] = []  # The traces that are all thinking, if the prompt opened it.
+        self._replies_at_once = False  # Whether a trace ran to its end with no thinking.
+        self._cut_off: dict[int, str | None] = {}  # The answers that traces have if they were not thinking.
 
     def add(self, group: TraceGroup, own_task: Task | None) -> None:
         row, same_task = group.row, own_task in (None, self.problem.task)

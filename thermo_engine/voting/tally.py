@@ -1,9 +1,9 @@
-"""The running count of one vote, and whether the traces still out can overturn it. Each operation is O(1)."""
+"""The running count of one vote, and whether the traces still out can overturn it. Adding a trace is O(1)."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,8 +17,8 @@ UNIT_WEIGHT = 1 << 1074  # Every float is a whole multiple of 2⁻¹⁰⁷⁴, s
 class Voter(NamedTuple):
     """A trace, as a vote sees it."""
 
-    position: int  # in launch order
-    rank: int  # by (τ, sample): the lowest wins a tie
+    position: int  # Its place in launch order.
+    rank: int  # Its place by τ and sample. The lowest wins a tie.
     low: bool
     weight: int
 
@@ -86,10 +86,10 @@ class VoteTotals:
 
 
 class Standing(NamedTuple):
-    """A pool's place in a race. The greater standing wins."""
+    """A pool's score, and what settles a tie. The greater standing wins."""
 
     score: int = 0
-    priority: float = -math.inf  # minus the lowest rank in the pool
+    priority: float = -math.inf  # Minus the lowest rank in the pool.
 
 
 class TopTwo:
@@ -124,9 +124,10 @@ class Tally:
         self.read, self.unread = VoteTotals(), VoteTotals()
         for voter in voters:
             self.unread.add(voter)
-        self.spellings: dict[int, tuple[int, str]] = {}  # by pool: its first position in launch order, and that answer
+        # By pool: the launch position of its first trace, and that trace's answer, which is shown for the pool.
+        self.spellings: dict[int, tuple[int, str]] = {}
         # A majority vote always takes the easy route, and one with the traces' own weights never does.
-        self._theta = {"difficulty": rule.theta, "majority": -1.0}.get(rule.method, math.inf)
+        self._theta = {"difficulty": rule.theta, "majority": -math.inf}.get(rule.method, math.inf)
         self._n_low = self.unread.low
         self._unread_by_rank = sorted(voters, key=lambda voter: -voter.rank)
         self._read_ranks: set[int] = set()
@@ -155,41 +156,94 @@ class Tally:
     @property
     def easy(self) -> bool:
         """The route, going by the traces read."""
-        return self.confidence > self._theta
+        return self.ranking is self.low
 
     @property
     def surely_easy(self) -> bool:
         return self._clears_theta(self.low.standing(self.low.leader).score)
 
     @property
+    def ranking(self) -> TopTwo:
+        """The scores that decide the vote, going by the traces read."""
+        return self.ranking_under(self._theta, self.weighted)
+
+    def ranking_under(self, theta: float, weighted: TopTwo) -> TopTwo:
+        """The low traces decide if enough of them agree, and otherwise all traces do, by weight."""
+        return self.low if self.confidence > theta else weighted
+
+    @property
     def winner(self) -> int | None:
-        return (self.low if self.easy else self.weighted).leader
+        return self.ranking.leader
 
     def locks(self, pool: int | None, allies: VoteTotals, launched: int) -> bool:
         """Whether `pool` wins whatever the other unread traces say, if `allies` join it.
 
         The allies are the unread traces among the first `launched`. The worst case is that all others join one rival.
         """
-        ally_priority = foe_priority = -math.inf
+        ally_priority = rival_priority = -math.inf
         if self._unread_by_rank:
             # Among unread traces, only the side that gets the lowest rank can gain a tie from it.
             first = self._unread_by_rank[-1]
             if first.position < launched:
                 ally_priority = -first.rank
             else:
-                foe_priority = -first.rank
+                rival_priority = -first.rank
 
-        def holds(race: TopTwo, gained: int, unread: int) -> bool:
-            own, rival = race.standing(pool), race.rival(pool)
-            worst = (rival.score + unread - gained, max(rival.priority, foe_priority))
+        def holds(ranking: TopTwo, gained: int, unread: int) -> bool:
+            own, rival = ranking.standing(pool), ranking.rival(pool)
+            worst = (rival.score + unread - gained, max(rival.priority, rival_priority))
             return (own.score + gained, max(own.priority, ally_priority)) > worst
 
         if self._clears_theta(self.low.standing(pool).score + allies.low):
             return holds(self.low, allies.low, self.unread.low)
         if self._clears_theta(self.low.rival(pool).score + self.unread.low - allies.low):
-            return False  # a rival could still win by the easy route
+            return False  # A rival could still win by the easy route.
         return holds(self.weighted, allies.weight, self.unread.weight)
 
     def _clears_theta(self, votes: int) -> bool:
         # Division rounds 20/50 to the very float that 0.4 is; θ × 50 need not give 20.
         return votes / max(1, self._n_low) > self._theta
+
+
+class Recount:
+    """Votes on many problems whose traces have the same τ and samples, have all ended, and are pooled already.
+
+    `pools` has each trace's pool, or None if it gave no answer. A winner is given as the index of the trace whose
+    answer is shown for it, or None if no trace gave one.
+    """
+
+    def __init__(
+        self, taus: Sequence[float], samples: Sequence[int], rule: VoteRule, betas: Sequence[float] = ()
+    ) -> None:
+        self._rule, self._voters = rule, enrol(taus, samples, rule)
+        self._by_position = {voter.position: index for index, voter in enumerate(self._voters)}
+        self._weights = [[voter.weight for voter in enrol(taus, samples, replace(rule, beta=beta))] for beta in betas]
+
+    def winner(self, pools: Sequence[int | None], weights: Sequence[float] | None = None) -> int | None:
+        tally = self._tally(pools, weights)
+        return self._trace_of(tally, tally.winner)
+
+    def winners(self, pools: Sequence[int | None], thetas: Sequence[float]) -> list[list[int | None]]:
+        """The winner under each θ and each β, from one count."""
+        tally, members = self._tally(pools, None), defaultdict(list)
+        for index, pool in enumerate(pools):
+            if pool is not None:
+                members[pool].append(index)
+        by_beta = [TopTwo() for _ in self._weights]
+        for pool, traces in members.items():
+            rank = min(self._voters[index].rank for index in traces)
+            for weighted, weights in zip(by_beta, self._weights, strict=True):
+                weighted.add(pool, sum(weights[index] for index in traces), rank)
+        return [
+            [self._trace_of(tally, tally.ranking_under(theta, weighted).leader) for weighted in by_beta]
+            for theta in thetas
+        ]
+
+    def _tally(self, pools: Sequence[int | None], weights: Sequence[float] | None) -> Tally:
+        tally = Tally(self._voters, self._rule)
+        for index, voter in enumerate(self._voters):
+            tally.add(voter, Ballot(pools[index], "", None if weights is None else weights[index]))
+        return tally
+
+    def _trace_of(self, tally: Tally, pool: int | None) -> int | None:
+        return None if pool is None else self._by_position[tally.spellings[pool][0]]

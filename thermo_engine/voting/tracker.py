@@ -14,10 +14,12 @@ EarlyStop = Literal["off", "exact", "confident"]
 
 
 class VoteTracker:
-    """Trace i has τ `taus[i]` (a map's mean) and sample number `samples[i]`.
+    """Follows one problem's vote as its traces end.
+
+    Trace i has τ `taus[i]` (a map's mean) and sample number `samples[i]`.
 
     `order` lists the traces as they should launch: low τ first, one sample of each τ in turn. Only `record` can be
-    slow, when an answer needs the maths worker. An tracker is not locked: use it from one thread at a time.
+    slow, when an answer needs the maths worker. A tracker is not locked: use it from one thread at a time.
     """
 
     def __init__(
@@ -42,10 +44,10 @@ class VoteTracker:
         self._ballots: dict[int, Ballot] = {}
         self._finished_prefix = 0
 
-        # The window is the shortest prefix of the launch order at whose end a stop is not yet ruled out. News only
-        # rules more out, so it only grows. `confident` reads nothing beyond it.
+        # The window is the shortest prefix of the launch order at whose end a stop is not yet ruled out. A
+        # finished trace can only rule out more stops, so the window only grows. `confident` counts no trace beyond it.
         self._window = 0
-        self._running = VoteTotals()  # the unfinished traces in the window
+        self._running = VoteTotals()  # The unfinished traces in the window.
         self._all = Tally(self._voters, rule)
         self._count = Tally(self._voters, rule) if early_stop == "confident" else self._all
         self._widen()
@@ -93,16 +95,16 @@ class VoteTracker:
 
     def vote(self) -> Vote:
         """The outcome. Before the tracker is decided, it is the vote of the traces that have finished."""
-        count = self._count if self.decided else self._all
-        race, voted = (count.low, count.read.low) if count.easy else (count.weighted, count.read.size)
+        count = self._deciding
+        ranking, voted = count.ranking, count.read.low if count.easy else count.read.size
         total = count.read.low if count.easy else count.read.weight
         tally = tuple(
             Pool(
                 answer=count.spellings[pool][1],
                 count=(count.low if count.easy else count.plain).standing(pool).score,
-                share=race.standing(pool).score / (total or 1),
+                share=ranking.standing(pool).score / (total or 1),
             )
-            for pool in sorted(race.standings, key=race.standing, reverse=True)
+            for pool in sorted(ranking.standings, key=ranking.standing, reverse=True)
         )
         top_share = tally[0].share if tally else 0.0
         return Vote(
@@ -115,6 +117,11 @@ class VoteTracker:
             unanswered=voted - sum(pool.count for pool in tally),
         )
 
+    def winning_trace(self) -> int | None:
+        """The trace whose answer `vote` shows: of those that gave the winning one, the first to launch."""
+        count = self._deciding
+        return None if count.winner is None else self.order[count.spellings[count.winner][0]]
+
     def replay(self, answers: Mapping[int, str | None], weights: Mapping[int, float] | None = None) -> list[int]:
         """Record known answers one at a time, in launch order, until decided. Returns the traces that this took."""
         used = []
@@ -123,6 +130,10 @@ class VoteTracker:
                 self.record(index, answers[index], None if weights is None else weights[index])
                 used.append(index)
         return used
+
+    @property
+    def _deciding(self) -> Tally:
+        return self._count if self.decided else self._all
 
     def _spelt_at(self) -> int | None:
         """Once the winner is certain, the launch position of the trace whose spelling it shows."""
@@ -145,7 +156,7 @@ class VoteTracker:
         if self._early_stop == "off":
             return False
         count = self._count
-        if any(count.locks(race.leader, self._running, self._window) for race in (count.low, count.weighted)):
+        if any(count.locks(ranking.leader, self._running, self._window) for ranking in (count.low, count.weighted)):
             return True
         if self._early_stop == "exact":
             return False
@@ -173,8 +184,8 @@ class VoteTracker:
                 f"Hard: the top answer has {share} low-τ votes, not above θ = {theta:g}, "
                 f"so every trace votes with weight exp({self._rule.beta:g}·τ)"
             )
-        race = count.low if count.easy else count.weighted
-        if race.standing(race.leader).score == race.rival(race.leader).score:
+        ranking = count.ranking
+        if ranking.standing(ranking.leader).score == ranking.rival(ranking.leader).score:
             why += ", and a tie goes to the first by τ and sample"
         return why
 
@@ -200,7 +211,7 @@ class _Pools:
 
     def of(self, answer: str) -> int:
         if not self._by_spelling:
-            self._by_spelling[answer] = 0  # while all traces agree to the letter, nothing needs parsing
+            self._by_spelling[answer] = 0  # While all traces agree to the letter, nothing needs parsing.
         elif answer not in self._by_spelling:
             if not self._by_key:
                 self._by_key[self._equivalence.key(next(iter(self._by_spelling)))] = 0
@@ -212,7 +223,7 @@ class _Pools:
 def _convincing_votes(n_traces: int, confidence: float) -> list[int]:
     """Entry b is the fewest votes a with which a leader beats a runner-up that has b.
 
-    Under Beta(a + 1, b + 1), the doubt P(p < ½) equals P(at most b heads in a + b + 1 tosses). One more toss changes
+    Under Beta(a + 1, b + 1), the risk P(p < ½) equals P(at most b heads in a + b + 1 tosses). One more toss changes
     that by half of one binomial term, so a single walk gives the whole table.
     """
 
@@ -220,11 +231,11 @@ def _convincing_votes(n_traces: int, confidence: float) -> list[int]:
         ways = math.lgamma(tosses + 1) - math.lgamma(heads + 1) - math.lgamma(tosses - heads + 1)
         return math.exp(ways - tosses * math.log(2))
 
-    table, a, doubt = [], 0, 0.5
+    table, a, risk = [], 0, 0.5
     for b in range(n_traces // 2 + 1):
-        while doubt > 1 - confidence:
-            doubt -= term(a + b + 1, b) / 2
+        while risk > 1 - confidence:
+            risk -= term(a + b + 1, b) / 2
             a += 1
         table.append(a)
-        doubt += term(a + b + 1, b + 1) / 2
+        risk += term(a + b + 1, b + 1) / 2
     return table

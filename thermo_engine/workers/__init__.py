@@ -18,7 +18,7 @@ _MAX_WORKERS = 1024
 
 @contextlib.contextmanager
 def open_engines(
-    checkpoint: Checkpoint, setup: EngineConfig, workers: int | None, ray_address: str | None
+    checkpoint: Checkpoint, config: EngineConfig, workers: int | None, ray_address: str | None
 ) -> Iterator["EngineClient | WorkerPool"]:
     """What a command runs its jobs on: an engine in this process, or `workers` of them."""
     if workers is None:
@@ -28,7 +28,7 @@ def open_engines(
             )
         from thermo_engine.api.engine import EngineClient  # Imports torch, which takes seconds.
 
-        with EngineClient(checkpoint, setup) as engine:
+        with EngineClient(checkpoint, config) as engine:
             yield engine
         return
 
@@ -36,9 +36,9 @@ def open_engines(
     with needs_extra("ray", option("workers")):
         from thermo_engine.workers.cluster import WorkerConfig, connected
         from thermo_engine.workers.pool import WorkerPool
-    worker_config = WorkerConfig.of(checkpoint, setup)
+    worker_config = WorkerConfig.of(checkpoint, config)
     with (
-        connected(ray_address, workers, worker_config) as place,
-        contextlib.closing(WorkerPool(workers, worker_config, place)) as pool,
+        connected(ray_address, workers, worker_config) as resources,
+        contextlib.closing(WorkerPool(workers, worker_config, resources)) as pool,
     ):
         yield pool

@@ -3,10 +3,10 @@
 import contextlib
 import logging
 import os
+import pkgutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
-from unittest import mock
 
 import ray
 
@@ -31,33 +31,36 @@ class WorkerResources:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig(EngineConfig):
-    """`model` is what a worker opens, and `name` is what results call it."""
+    """How another process, perhaps on another machine, opens the same engine.
+
+    `model` is what a worker opens, and `name` is what results call it.
+    """
 
     name: str
     model: str
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, setup: EngineConfig) -> Self:
+    def of(cls, checkpoint: Checkpoint, config: EngineConfig) -> Self:
         name = checkpoint.name
-        device = one_of(setup.device, f"with {option('workers')}, {option('device')}", ("auto", "cpu", "cuda"))
+        device = one_of(config.device, f"with {option('workers')}, {option('device')}", ("auto", "cpu", "cuda"))
         changes: dict[str, Any] = {
             "revision": checkpoint.revision,  # The driver's commit, so that a branch that moves cannot mix two models.
-            "device": "cpu" if device == "auto" and setup.backend.startswith("cpu") else device,
+            "device": "cpu" if device == "auto" and config.backend.startswith("cpu") else device,
         }
-        if setup.adapter is not None and os.path.isdir(setup.adapter):
-            changes["adapter"] = os.path.abspath(setup.adapter)
+        if config.adapter is not None and os.path.isdir(config.adapter):
+            changes["adapter"] = os.path.abspath(config.adapter)
         model = os.path.abspath(name) if os.path.isdir(name) else name
-        return cls(name=name, model=model, **setup.as_keywords() | changes)
+        return cls(name=name, model=model, **config.as_keywords() | changes)
 
-    def open(self, place: WorkerResources) -> "EngineClient":
+    def open(self, resources: WorkerResources) -> "EngineClient":
         from thermo_engine.api.engine import EngineClient
         from thermo_engine.kernels.machine import usable_memory
 
         checkpoint, kv_cache = replace(self.open_checkpoint(self.model), name=self.name), self.kv_cache
-        if kv_cache is None and not place.gpu:  # Left alone, each engine of a machine would claim the same half.
-            kv_cache = int(usable_memory() / 2 * place.share)
-        device = "cuda" if place.gpu else "cpu"
-        return EngineClient(checkpoint, replace(self, device=device, kv_cache=kv_cache, threads=place.cores))
+        if kv_cache is None and not resources.gpu:  # Left alone, each engine of a machine would claim the same half.
+            kv_cache = int(usable_memory() / 2 * resources.share)
+        device = "cuda" if resources.gpu else "cpu"
+        return EngineClient(checkpoint, replace(self, device=device, kv_cache=kv_cache, threads=resources.cores))
 
 
 _OBJECT_STORE_BYTES = 512 << 20  # It holds only results on their way. Ray's default is 30% of the memory.
@@ -69,53 +72,41 @@ _PRIVATE = {
 
 
 @contextlib.contextmanager
-def connected(address: str | None, workers: int, recipe: WorkerConfig) -> Iterator[WorkerResources]:
+def connected(address: str | None, workers: int, config: WorkerConfig) -> Iterator[WorkerResources]:
     """A program that has already called `ray.init` keeps its own connection."""
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
             if address is None:
-                start_privately(workers * (recipe.threads or max(usable_cores() // workers, 1)))
+                start_privately(workers * (config.threads or max(usable_cores() // workers, 1)))
             else:
                 _join(address)
-        yield place_workers([node["Resources"] for node in ray.nodes() if node["Alive"]], workers, recipe)
+        yield place_workers([node["Resources"] for node in ray.nodes() if node["Alive"]], workers, config)
 
 
-def place_workers(nodes: list[dict[str, float]], workers: int, recipe: WorkerConfig) -> WorkerResources:
+def place_workers(nodes: list[dict[str, float]], workers: int, config: WorkerConfig) -> WorkerResources:
     """Refuses what the nodes cannot hold, for which Ray would wait without end."""
     cores = [int(node.get("CPU", 0)) for node in nodes]
     gpus = [int(node.get("GPU", 0)) for node in nodes]
-    if recipe.device == "cuda" or (recipe.device == "auto" and any(gpus)):
-        each = recipe.threads or 1
+    if config.device == "cuda" or (config.device == "auto" and any(gpus)):
+        each = config.threads or 1
         if (room := sum(min(gpu, core // each) for gpu, core in zip(gpus, cores, strict=True))) < workers:
             raise InputError(
                 f"{option('workers', workers)} needs a GPU for each, and Ray has room for {room}; "
                 f"lower it, or use {option('device', 'cpu')}"
             )
         return WorkerResources(gpu=True, cores=each, share=1)
-    for each in [recipe.threads] if recipe.threads else range(max(cores), 0, -1):
+    for each in [config.threads] if config.threads else range(max(cores), 0, -1):
         if sum(core // each for core in cores) >= workers:
             return WorkerResources(gpu=False, cores=each, share=1 / min(workers, max(cores) // each))
     raise InputError(
-        f"{option('workers', workers)} needs {recipe.threads or 1} CPUs for each, and Ray has {sum(cores)} in all; "
+        f"{option('workers', workers)} needs {config.threads or 1} CPUs for each, and Ray has {sum(cores)} in all; "
         f"lower {option('workers')} or {option('threads')}"
     )
 
 
 def start_privately(cores: int) -> None:
-    # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, which then asks the
-    # clouds' metadata services where it is. There is no setting for that, and nothing here needs the process.
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, _PRIVATE))  # For the processes that it starts.
-        try:
-            stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
-            # For this process, which has read the environment already.
-            stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-        except (AttributeError, ImportError):  # These names are Ray's own, and any release may drop them.
-            raise ThermoError(
-                f"Ray {ray.__version__} cannot be kept to this machine; "
-                f"install Ray 2.61, or run `ray start --head` yourself and give {option('ray_address', 'auto')}"
-            ) from None
+    with _kept_to_this_machine():
         ray.init(
             "local",
             num_cpus=cores,
@@ -124,6 +115,37 @@ def start_privately(cores: int) -> None:
             log_to_driver=False,
             logging_level=logging.ERROR,
         )
+
+
+@contextlib.contextmanager
+def _kept_to_this_machine() -> Iterator[None]:
+    """Goes around `ray.init`. It is the only place that touches Ray's internals, for the two things with no setting.
+
+    Ray starts the dashboard's process even with the dashboard and usage statistics off, and that process then asks
+    the clouds' metadata services where it is. And Ray reads its switch for loopback only as it is first imported.
+    """
+    internals: list[tuple[str, str, object]] = [
+        ("ray._private.node:Node", "start_api_server", lambda *_, **__: None),
+        ("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", False),
+    ]
+    with contextlib.ExitStack() as undo:
+        try:
+            for path, name, value in internals:
+                owner = pkgutil.resolve_name(path)
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+        except (AttributeError, ImportError):  # Any release of Ray may drop these names, and must then not be started.
+            raise ThermoError(
+                f"Ray {ray.__version__} cannot be kept to this machine; "
+                f"install Ray 2.61, or run `ray start --head` yourself and give {option('ray_address', 'auto')}"
+            ) from None
+        for name, setting in _PRIVATE.items():  # The processes that Ray starts inherit these.
+            if name in os.environ:
+                undo.callback(os.environ.update, {name: os.environ[name]})
+            else:
+                undo.callback(os.environ.pop, name, None)
+            os.environ[name] = setting
+        yield
 
 
 def _join(address: str) -> None:

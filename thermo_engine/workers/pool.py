@@ -19,24 +19,24 @@ if TYPE_CHECKING:
     from thermo_engine.api.engine import EngineClient
 
 
-class Profile(NamedTuple):
+class EngineInfo(NamedTuple):
     """What a worker's engine turned out to be, once it had loaded."""
 
     settings: dict[str, Any]
     capacity: Capacity
 
 
-class Worker:
-    """Its calls run on several threads, and so share the engine's batch."""
+class EngineWorker:
+    """The Ray actor that holds one engine. Its calls run on several threads, and so share the engine's batch."""
 
-    def __init__(self, recipe: WorkerConfig, place: WorkerResources) -> None:
-        self._recipe, self._place = recipe, place
+    def __init__(self, config: WorkerConfig, resources: WorkerResources) -> None:
+        self._config, self._resources = config, resources
         self._opening = threading.Lock()
         self._engine: EngineClient | None = None
 
-    def profile(self) -> Profile:
+    def info(self) -> EngineInfo:
         engine = self._opened()
-        return Profile(engine.settings, engine.capacity)
+        return EngineInfo(engine.settings, engine.capacity)
 
     def run(self, job: Job) -> Result:
         return self._opened().launcher([job]).results()[0]
@@ -44,11 +44,12 @@ class Worker:
     def _opened(self) -> "EngineClient":
         """Not in the constructor, whose errors Ray reports only as the actor's death."""
         with self._opening:
-            self._engine = self._engine or self._recipe.open(self._place)
+            self._engine = self._engine or self._config.open(self._resources)
             return self._engine
 
 
 RESTARTS = 5  # Of each worker. A prompt that kills every worker that it reaches must end the run at last.
+_RETRY_WITHOUT_LIMIT = -1  # Ray's value for it. A prompt is retried for as long as its worker is restarted.
 _MAX_PROMPTS = 64  # At once on one worker.
 _POLL_SECONDS = 0.2
 
@@ -56,21 +57,21 @@ _POLL_SECONDS = 0.2
 class WorkerPool:
     """Starts the workers, and checks that they agree on back end and dtype."""
 
-    def __init__(self, count: int, recipe: WorkerConfig, place: WorkerResources) -> None:
-        actor: Any = ray.remote(Worker).options(
-            num_cpus=place.cores,
-            num_gpus=int(place.gpu),
+    def __init__(self, count: int, config: WorkerConfig, resources: WorkerResources) -> None:
+        actor: Any = ray.remote(EngineWorker).options(
+            num_cpus=resources.cores,
+            num_gpus=int(resources.gpu),
             max_concurrency=_MAX_PROMPTS,
             max_restarts=RESTARTS,
-            max_task_retries=-1,
+            max_task_retries=_RETRY_WITHOUT_LIMIT,
         )
-        self._actors = [actor.remote(recipe, place) for _ in range(count)]
+        self._actors = [actor.remote(config, resources) for _ in range(count)]
         with _explained():
-            profiles: list[Profile] = ray.get([worker.profile.remote() for worker in self._actors])
-        self._least = min(profiles, key=lambda profile: profile.capacity.pages)
-        self.settings, self.capacity = self._least
-        for profile in profiles:
-            _check_alike(self.settings, profile.settings)
+            infos: list[EngineInfo] = ray.get([worker.info.remote() for worker in self._actors])
+        self._smallest = min(infos, key=lambda info: info.capacity.pages)
+        self.settings, self.capacity = self._smallest
+        for info in infos:
+            _check_alike(self.settings, info.settings)
 
     def close(self) -> None:
         for worker in self._actors:
@@ -80,7 +81,7 @@ class WorkerPool:
         # A worker holds enough prompts to fill its batch, and one more for when they thin out.
         traces = max(sum(len(variant.samples) for variant in job.variants) for job in jobs)
         each = min(-(-self.capacity.max_traces // traces) + 1, _MAX_PROMPTS)
-        return PoolStream(self._actors * each, jobs, self._least, ordered)
+        return PoolStream(self._actors * each, jobs, self._smallest, ordered)
 
 
 class PoolStream:
@@ -89,8 +90,9 @@ class PoolStream:
     Only this process sees results, each once, so a prompt that Ray retries is neither lost nor doubled.
     """
 
-    def __init__(self, seats: list[Any], jobs: list[Job], promised: Profile, ordered: bool = True) -> None:
-        self._seats, self._jobs, self._promised = seats, jobs, promised
+    def __init__(self, workers: list[Any], jobs: list[Job], promised: EngineInfo, ordered: bool = True) -> None:
+        """`workers` has each worker once for every prompt that it may hold at a time."""
+        self._workers, self._jobs, self._promised = workers, jobs, promised
         self._ordered, self._cancelled = ordered, False
 
     def cancel(self) -> None:
@@ -104,7 +106,7 @@ class PoolStream:
         self.cancel()
 
     def __iter__(self) -> Iterator[Piece | Result]:
-        pool, unreported = ActorPool(self._seats), {job.id: job for job in self._jobs}
+        pool, unreported = ActorPool(self._workers), {job.id: job for job in self._jobs}
         arrived: dict[str, Result] = {}
         for job in self._jobs:
             pool.submit(lambda worker, job: worker.run.remote(job), job)

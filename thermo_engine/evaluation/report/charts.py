@@ -66,10 +66,10 @@ def _colours(rows: list[Record]) -> dict[str, str]:
     return _COLOURS | dict(zip(own, cycle(_MORE_COLOURS), strict=False))
 
 
-def _label(text: str, most: int = 24) -> str:
+def _label(text: str, max_length: int = 24) -> str:
     """A user's text, made to fit. A legend would leave out a name that starts with an underscore."""
     text = "".join(filter(str.isprintable, text))
-    text = text if len(text) <= most else f"…{text[1 - most :]}"
+    text = text if len(text) <= max_length else f"…{text[1 - max_length :]}"
     return f" {text}" if text.startswith("_") else text
 
 
@@ -148,11 +148,11 @@ def _by_tau(figure: Figure, rows: list[Record]) -> None:
     down = -(-len(groups) // across)
     if len(groups) > 1:
         figure.set_size_inches(6.8, 2.5 * down)
-    colours, most_tokens = _colours(rows), max(1, *(row["tokens"] for row in rows))
-    most_accuracy = max(1, np.nanmax(_percent(rows, "accuracy")))
+    colours, max_tokens = _colours(rows), max(1, *(row["tokens"] for row in rows))
+    max_accuracy = max(1, np.nanmax(_percent(rows, "accuracy")))
     for place, ((method, level), points) in enumerate(groups.items(), 1):
         axes = figure.add_subplot(down, across, place)
-        _tau_panel(axes, points, colours[method], 1.05 * most_accuracy, 1.05 * most_tokens)
+        _tau_panel(axes, points, colours[method], 1.05 * max_accuracy, 1.05 * max_tokens)
         if level is not None:
             level = f", {'level ' if level.isdigit() else ''}{_label(level)} ({points[0]['problems']} problems)"
         axes.set_title(_label(method) + (level or ""))

@@ -171,7 +171,7 @@ def _early_stops(sweep: Sweep, votes: Votes, rule: VoteRule) -> Iterator[Record]
 
 
 def _endings(sweep: Sweep, answers: bool) -> Record:
-    unanswered = np.mean([mark.answer is None for marks in sweep.marks for mark in marks])
+    unanswered = np.mean([grade.answer is None for grades in sweep.grades for grade in grades])
     return (
         {"method": sweep.method, "traces": sweep.tokens.size, "tokens": float(sweep.tokens.mean())}
         | cells("cut_off", intervals.mean(sweep.cut_off))
@@ -196,7 +196,7 @@ def summarise(outcomes: Outcomes, tables: dict[str, list[Record]]) -> Record:
         "methods": list(outcomes.sweeps),
         "problems": len(outcomes.ids),
         "traces_per_method": outcomes.budget,
-        "isolation": sorted({mark.isolation for mark in outcomes.run.marks if mark.isolation}),
+        "isolation": sorted({grade.isolation for grade in outcomes.run.grades if grade.isolation}),
         "finding": finding and " ".join([finding, *warnings]),
         "notes": _notes(outcomes, tables),
     }
@@ -255,7 +255,7 @@ def _notes(outcomes: Outcomes, tables: dict[str, list[Record]]) -> list[str]:
     if run.not_run:
         command = f"thermo-engine grade {outcomes.name} --allow-code-execution"
         notes.append(f"{run.not_run:,} programs are not graded; run `{command}`.")
-    if ungraded := sum(mark.ungraded for mark in run.marks):
+    if ungraded := sum(grade.ungraded for grade in run.grades):
         notes.append(
             f"{ungraded:,} traces could not be graded, and count as wrong; "
             f"`thermo-engine grade {outcomes.name}` tries again."
@@ -266,7 +266,7 @@ def _notes(outcomes: Outcomes, tables: dict[str, list[Record]]) -> list[str]:
     if len(set(budgets.values())) > 1:
         each = ", ".join(f"{method} {budget:,}" for method, budget in budgets.items())
         notes.append(f"The methods have unequal numbers of traces ({each}), which favours the larger in a vote.")
-    if left_out := len(run.marks) - len(outcomes.ids) * sum(budgets.values()):
+    if left_out := len(run.grades) - len(outcomes.ids) * sum(budgets.values()):
         notes.append(
             f"{left_out:,} traces are left out, so that every method has the same problems and budget. "
             "Problems with short traces finish first, so complete the run before quoting it."

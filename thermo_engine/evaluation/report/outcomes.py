@@ -13,17 +13,17 @@ from thermo_engine.evaluation.grades import Grade, GradedRun
 from thermo_engine.evaluation.intervals import Scores
 from thermo_engine.evaluation.manifest import Slot
 from thermo_engine.voting import EarlyStop, VoteRule, VoteTracker
-from thermo_engine.voting.tally import enrol
+from thermo_engine.voting.tally import Recount
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """One method's marks. Its arrays are [problems, traces]."""
+    """One method's grades. Its arrays are [problems, traces]."""
 
     method: str
     slots: list[Slot]
     variants: list[dict[str, Any]]  # As the manifest has them.
-    marks: list[list[Grade]]
+    grades: list[list[Grade]]
 
     @cached_property
     def taus(self) -> list[float]:
@@ -43,14 +43,14 @@ class Sweep:
 
     @cached_property
     def correct(self) -> NDArray[np.bool_]:
-        return np.array([[mark.correct for mark in row] for row in self.marks], bool)
+        return np.array([[grade.correct for grade in row] for row in self.grades], bool)
 
     @cached_property
     def tokens(self) -> NDArray[np.int64]:
-        return np.array([[mark.n_tokens for mark in row] for row in self.marks], np.int64)
+        return np.array([[grade.n_tokens for grade in row] for row in self.grades], np.int64)
 
     def ended_by(self, reason: str) -> NDArray[np.bool_]:
-        return np.array([[mark.finish_reason == reason for mark in row] for row in self.marks], bool)
+        return np.array([[grade.finish_reason == reason for grade in row] for row in self.grades], bool)
 
     def pass_at(self, k: int) -> Scores:
         n = len(self.slots)
@@ -60,7 +60,7 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Outcomes:
-    """A run's complete problems, and each method's marks on them."""
+    """A run's complete problems, and each method's grades on them."""
 
     name: str
     run: GradedRun
@@ -75,18 +75,20 @@ class Outcomes:
 
 def comparable(name: str, run: GradedRun) -> Outcomes:
     """A run that is under way, or grew unevenly, is cut to the n and the problems that keep the most traces."""
-    manifest, marks = run.manifest, run.by_problem()
-    depths = {method: np.array([_depth(run, method, found) for found in marks.values()]) for method in manifest.methods}
+    manifest, grades = run.manifest, run.by_problem()
+    depths = {
+        method: np.array([_depth(run, method, found) for found in grades.values()]) for method in manifest.methods
+    }
     methods = [method for method in dict.fromkeys([*METHODS, *depths]) if method in depths and depths[method].any()]
     common = np.min([depths[method] for method in methods], axis=0) if methods else np.zeros(0, int)
     if not common.any():
         return Outcomes(name, run, [], {})
     n = max(map(int, set(common)), key=lambda n: (n * (common >= n).sum(), n))
-    ids = [id for id, depth in zip(marks, common, strict=True) if depth >= n]
+    ids = [id for id, depth in zip(grades, common, strict=True) if depth >= n]
     sweeps = {}
     for method in methods:
         slots = manifest.slots(method, n)
-        rows = [[marks[id][slot] for slot in slots] for id in ids]
+        rows = [[grades[id][slot] for slot in slots] for id in ids]
         sweeps[method] = Sweep(method, slots, manifest.methods[method], rows)
     return Outcomes(name, run, ids, sweeps)
 
@@ -123,40 +125,23 @@ class Votes:
 
 
 def count_votes(sweep: Sweep) -> Votes:
-    """The same outcomes as an `VoteTracker` for each problem, θ and β, which would take minutes."""
-    voters = enrol(sweep.taus, [slot.sample for slot in sweep.slots], VoteRule())
-    by_rank, by_launch = np.argsort([v.rank for v in voters]), np.argsort([v.position for v in voters])
-    low = np.array([voter.low for voter in voters])
-    taus, levels = np.unique(sweep.taus, return_inverse=True)
-    weights = np.exp(np.outer(BETAS, taus - taus.max()))  # [β, τ]
-
-    logprobs = np.array([[mark.mean_logprob for mark in marks] for marks in sweep.marks], float)  # NaN for none.
-    majority, confidence = np.zeros((2, len(sweep.marks)))
-    grid = np.zeros((len(sweep.marks), len(THETAS), len(BETAS)))
-    everyone = enrol(sweep.taus, [slot.sample for slot in sweep.slots], VoteRule("majority"))
-    by_plain_launch = np.argsort([voter.position for voter in everyone])
-    for problem, marks in enumerate(sweep.marks):
-        pools = np.array([-1 if mark.pool is None else mark.pool for mark in marks])
-        standing = [pool for pool in dict.fromkeys(pools[by_rank].tolist()) if pool >= 0]
-        if not standing:
-            continue
-        members = pools == np.array(standing)[:, None]  # [pools, traces]. By rank, so that argmax settles a tie.
-        counts = members @ (levels[:, None] == np.arange(len(taus))).astype(float)  # [pools, τ]
-        right = _spelt_right(members, sweep.correct[problem], by_launch)
-        plainly_right = _spelt_right(members, sweep.correct[problem], by_plain_launch)
-        majority[problem] = plainly_right[counts.sum(1).argmax()]
-        confidence[problem] = plainly_right[(members @ np.nan_to_num(np.exp(logprobs[problem]))).argmax()]
-        hard = right[(counts * weights[:, None]).sum(axis=2).argmax(axis=1)]
-        low_counts = (members & low).sum(axis=1)
-        easy = low_counts.max() / low.sum() > np.array(THETAS)
-        grid[problem] = np.where(easy[:, None], right[low_counts.argmax()], hard)
-    return Votes(majority, grid, None if np.isnan(logprobs).all() else confidence)
+    traces = sweep.taus, [slot.sample for slot in sweep.slots]
+    by_majority, by_confidence = Recount(*traces, VoteRule("majority")), Recount(*traces, VoteRule("confidence"))
+    by_difficulty = Recount(*traces, VoteRule(), BETAS)
+    has_logprobs = any(grade.mean_logprob is not None for grades in sweep.grades for grade in grades)
+    majority, confidence = np.zeros((2, len(sweep.grades)))
+    grid = np.zeros((len(sweep.grades), len(THETAS), len(BETAS)))
+    for problem, grades in enumerate(sweep.grades):
+        pools = [grade.pool for grade in grades]
+        majority[problem] = _is_right(grades, by_majority.winner(pools))
+        grid[problem] = [[_is_right(grades, winner) for winner in row] for row in by_difficulty.winners(pools, THETAS)]
+        if has_logprobs:
+            confidence[problem] = _is_right(grades, by_confidence.winner(pools, [grade.weight for grade in grades]))
+    return Votes(majority, grid, confidence if has_logprobs else None)
 
 
-def _spelt_right(members: NDArray[np.bool_], correct: NDArray[np.bool_], order: NDArray[np.intp]) -> NDArray[np.bool_]:
-    """A pool's answer is that of its first trace to launch."""
-    right: NDArray[np.bool_] = correct[order[members[:, order].argmax(axis=1)]]
-    return right
+def _is_right(grades: list[Grade], winner: int | None) -> bool:
+    return winner is not None and grades[winner].correct
 
 
 def best_pair(grid: Scores) -> tuple[int, int]:
@@ -179,13 +164,12 @@ def cross_validated(grid: Scores) -> Scores:
 def stopped_early(sweep: Sweep, early_stop: EarlyStop, rule: VoteRule) -> tuple[Scores, Scores]:
     """Replays the default vote one trace at a time: whether each problem's is right, and the tokens that it took."""
     samples = [slot.sample for slot in sweep.slots]
-    right, tokens = np.zeros(len(sweep.marks)), np.zeros(len(sweep.marks))
+    right, tokens = np.zeros(len(sweep.grades)), np.zeros(len(sweep.grades))
     with Equivalence("text") as equivalence:  # The answers are pooled already, so a pool's number can stand for them.
-        for problem, marks in enumerate(sweep.marks):
-            ballots = {index: None if mark.pool is None else str(mark.pool) for index, mark in enumerate(marks)}
+        for problem, grades in enumerate(sweep.grades):
+            ballots = {index: None if grade.pool is None else str(grade.pool) for index, grade in enumerate(grades)}
             tracker = VoteTracker(sweep.taus, samples, rule, equivalence, early_stop)
             used = tracker.replay(ballots)
-            winner = tracker.vote().answer
-            right[problem] = winner is not None and next(marks[i].correct for i in used if ballots[i] == winner)
+            right[problem] = _is_right(grades, tracker.winning_trace())
             tokens[problem] = sweep.tokens[problem, used].sum()
     return right, tokens

@@ -12,6 +12,7 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from thermo_engine.evaluation.analyses import TITLES, Analysis
+from thermo_engine.evaluation.experiment import spelled_out
 from thermo_engine.evaluation.grades import Grade, GradedRun
 from thermo_engine.evaluation.manifest import Problem
 from thermo_engine.evaluation.report.charts import draw
@@ -22,37 +23,37 @@ from thermo_engine.evaluation.report.tables import TABLES, Record, shown
 _SHORTEST_EXCERPT = 2000  # Characters.
 
 
-def packed(run: GradedRun, problem: Problem, marks: Iterable[Grade], characters: int) -> str:
+def packed(run: GradedRun, problem: Problem, grades: Iterable[Grade], characters: int) -> str:
     """One problem for the page, which unpacks it only when it is opened. Texts beyond `characters` are left out."""
-    marks = run.in_order(marks)
+    grades = run.in_order(grades)
     texts: dict[Grade, str] = {}
-    for mark in _most_telling_first(marks):
+    for grade in _representatives_first(grades):
         if characters <= 0:
             break
-        text, room = run.text_of(mark), max(characters, _SHORTEST_EXCERPT)
+        text, room = run.text_of(grade), max(characters, _SHORTEST_EXCERPT)
         if len(text) > room:
             text = f"{text[: room // 2]}\n\n[… {len(text) - room:,} characters left out …]\n\n{text[-room // 2 :]}"
-        texts[mark] = text
+        texts[grade] = text
         characters -= len(text)
     columns = ("method", "tau", "temperature", "sample", "answer", "correct", "finish_reason", "n_tokens")
     rows: list[list[Any]] = []
-    for mark in marks:
-        record = run.record_of(mark) | {"method": run.label_of(mark)}
-        rows.append([*(record[name] for name in columns), texts.get(mark)])
+    for grade in grades:
+        record = run.record_of(grade) | {"method": run.label_of(grade)}
+        rows.append([*(record[name] for name in columns), texts.get(grade)])
     content = json.dumps({"prompt": problem.question, "traces": rows}, separators=(",", ":"))
     return base64.b64encode(gzip.compress(content.encode(), 6, mtime=0)).decode()
 
 
-def _most_telling_first(marks: list[Grade]) -> list[Grade]:
+def _representatives_first(grades: list[Grade]) -> list[Grade]:
     """A right trace, then one for each answer from the commonest down, then a second of each, and so on."""
-    sizes = Counter((mark.correct, mark.pool) for mark in marks)
+    sizes = Counter((grade.correct, grade.pool) for grade in grades)
     seen: Counter[tuple[bool, int | None]] = Counter()
     order = {}
-    for mark in marks:
-        kind = mark.correct, mark.pool
-        order[mark] = seen[kind], not mark.correct, -sizes[kind]
+    for grade in grades:
+        kind = grade.correct, grade.pool
+        order[grade] = seen[kind], not grade.correct, -sizes[kind]
         seen[kind] += 1
-    return sorted(marks, key=order.__getitem__)
+    return sorted(grades, key=order.__getitem__)
 
 
 MAX_CHARACTERS = 32_000_000  # Of traces' texts, shared evenly among the problems.
@@ -71,6 +72,7 @@ def render_page(
         __package__,
         runs=[summary | {"description": describe(summary)} for summary in summaries],
         finding=finding,
+        methods=spelled_out(method for summary in summaries for method in summary["methods"]),
         sections=[_section(name, rows, summaries) for name, rows in tables.items() if rows],
         analyses=[_analysis(run, each) for run, found in analyses.items() for each in found],
         problems=_problems(runs),
@@ -101,11 +103,11 @@ def _analysis(run: str, analysis: Analysis) -> Record:
 
 
 def _problems(runs: list[Outcomes]) -> list[Record]:
-    found = [(outcomes, id, marks) for outcomes in runs for id, marks in outcomes.run.by_problem().items()]
+    found = [(outcomes, id, grades) for outcomes in runs for id, grades in outcomes.run.by_problem().items()]
     problems = []
-    for outcomes, id, marks in found:
+    for outcomes, id, grades in found:
         run, problem = outcomes.run, outcomes.run.problems[id]
-        scores = {method: [m.correct for m in marks.values() if m.method == method] for method in run.manifest.methods}
+        scores = {method: [m.correct for m in grades.values() if m.method == method] for method in run.manifest.methods}
         problems.append(
             {
                 "run": outcomes.name,
@@ -113,7 +115,7 @@ def _problems(runs: list[Outcomes]) -> list[Record]:
                 "preview": problem.question[:_PREVIEW],
                 "gold": problem.gold or "",
                 "right": ", ".join(f"{method} {sum(right)}/{len(right)}" for method, right in scores.items() if right),
-                "packed": packed(run, problem, marks.values(), MAX_CHARACTERS // len(found)),
+                "packed": packed(run, problem, grades.values(), MAX_CHARACTERS // len(found)),
             }
         )
     return problems

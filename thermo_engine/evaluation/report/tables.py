@@ -13,7 +13,10 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class Column:
-    """A `share` or a `change` is a fraction in the data, with `KEY_low` and `KEY_high` if it has an interval."""
+    """One column of a table, and how its values are written.
+
+    A `share` or a `change` is a fraction in the data, with `KEY_low` and `KEY_high` if it has an interval.
+    """
 
     key: str
     header: str
