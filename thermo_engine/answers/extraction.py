@@ -1,6 +1,7 @@
 """Finds the final answer in a trace's text.
 
-A JSON parser will not do: models write line breaks and LaTeX's lone backslashes inside strings, and leave out commas.
+An answer may be boxed, announced in words, a choice's letter or a field of a JSON object. For the last, a JSON parser
+will not do: models write line breaks and LaTeX's lone backslashes inside strings, and leave out commas.
 
 Patterns that scan the whole text repeat only a bounded number of times, and the others see only a short passage, so
 time is linear in the text's length.
@@ -15,9 +16,12 @@ from typing import Literal, NamedTuple, get_args
 from thermo_engine.errors import InputError, option
 from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
 
-_LONGEST = 600  # Characters of a passage that are looked at.
+_LETTER_PASSAGE = 600  # How many characters are searched for the letter of a choice.
 
-_DRESS = r"(?:[\s*_$:{\"'`“‘「【]|\\[(\[]|\\(?:text\w*|math[a-z]+|boxed|bf)\s?\{|(?i:option|choice|letter)\b|选项|选)*+"
+# The markup and lead-in words that may stand before a letter.
+_BEFORE_LETTER = (
+    r"(?:[\s*_$:{\"'`“‘「【]|\\[(\[]|\\(?:text\w*|math[a-z]+|boxed|bf)\s?\{|(?i:option|choice|letter)\b|选项|选)*+"
+)
 # What makes a letter part of a formula: an operator, an index, an argument, or another symbol set against it.
 _IN_FORMULA = (
     r"\}*\s*(?:[=^+/<>≈≠≤≥∝×·]|_[\w{]|\*\s?\w\b|[-−] [A-Za-z]\b"
@@ -27,12 +31,12 @@ _IN_FORMULA = (
 # "A molecule" and "I think" open sentences, "I and II" are numerals, and "B or C" picks nothing.
 _IN_SENTENCE = r"(?<=[AI]) (?!because|since|as\b|is\b|which)[a-z]|(?<=I), II|[)*}$]* (?:or|and|或者?) [(*$]*[A-J]\b"
 _LETTER = re.compile(
-    rf"{_DRESS}(?:[(\[]\**(?P<a>[A-Ja-j])\**[)\]](?![\^_]\S|(?<=\]) ?=| (?:or|或|[+=]) \([A-J]\))"
+    rf"{_BEFORE_LETTER}(?:[(\[]\**(?P<a>[A-Ja-j])\**[)\]](?![\^_]\S|(?<=\]) ?=| (?:or|或|[+=]) \([A-J]\))"
     r"|(?P<b>[a-j])(?=[\s.)*}$]*\Z)"
     rf"|(?:\((?=.(?:[.:] |\Z)))?(?P<c>[A-J])(?![\w'’-])(?!{_IN_FORMULA})(?!{_IN_SENTENCE}))"
 )
 _SEVERAL = re.compile(
-    rf"{_DRESS}(?P<letters>\(?[A-J]\)?(?:(?:\s?(?:,? and|[,，、&和与])\s?| )\(?[A-J]\)?)++"
+    rf"{_BEFORE_LETTER}(?P<letters>\(?[A-J]\)?(?:(?:\s?(?:,? and|[,，、&和与])\s?| )\(?[A-J]\)?)++"
     r"|\(?(?=[A-E]{2})A?B?C?D?E?\)?)"
     r"(?=[\s.。*}$]*\Z| ?[都均]| ?(?:are|选?项[都均]))"
 )
@@ -46,7 +50,7 @@ _SET_OFF = re.compile(
 
 def choice_letter(passage: str) -> str | None:
     """The option that `passage` opens with: C for `(c)`, `\\text{C}` or `**C.** Neon`, and AC for `A, C`."""
-    passage = passage[:_LONGEST]
+    passage = passage[:_LETTER_PASSAGE]
     if several := _SEVERAL.match(passage):
         return "".join(sorted(set(re.findall("[A-J]", several["letters"]))))
     match = _LETTER.match(passage)
@@ -55,7 +59,7 @@ def choice_letter(passage: str) -> str | None:
 
 def implied_letter(reply: str) -> str | None:
     """The choice of a reply that never announces one: a letter that opens it, or that alone stands out at its end."""
-    ending = reply[-_LONGEST:]
+    ending = reply[-_LETTER_PASSAGE:]
     last_line = ending.rpartition("\n")[2]
     lists_options = len(re.findall(r"^\W{0,4}[A-J][.):]", ending, re.M)) > 1
     if re.fullmatch(r"\W*[A-J]\W*", last_line) and (letter := choice_letter(last_line)):
@@ -141,9 +145,9 @@ TASKS: tuple[Task, ...] = get_args(Task)
 
 
 _PASSAGE = 600  # characters read after "the answer is", and the longest reply that can be a bare answer
-_ATTEMPTS = 8  # how many of the last boxes or markers are tried
+_ATTEMPTS = 8  # How many of the last boxes or markers are tried.
 
-_COLOUR = re.compile(r"(?:\x1b\[|\x9b)[0-9;:]{0,64}[mK]|\x1b\(B")
+_COLOUR = re.compile(r"(?:\x1b\[|\x9b)[0-9;:]{0,64}[mK]|\x1b\(B|\x00")
 _END_TAG = re.compile(r"<eo[a-z]>|</s>|<[|｜][^<>\s]{1,30}[|｜]>")
 # Full-width forms as ASCII. The comma stays, because in Chinese it ends a clause and never groups digits.
 _NARROW = {code: code - ord("！") + ord("!") for code in range(ord("！"), ord("～") + 1) if chr(code) != "，"}
@@ -244,7 +248,7 @@ def extract_answer(text: str, task: Task, *, thinking: bool = False, truncated: 
 
 
 def without_colours(text: str) -> str:
-    """Text that was captured from a terminal, without the codes that coloured it."""
+    """Text that was captured from a terminal, without the codes that coloured it or the NULs that padded it."""
     return _COLOUR.sub("", text)
 
 

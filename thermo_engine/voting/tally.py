@@ -4,7 +4,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -69,6 +68,16 @@ def _weights(levels: list[float], beta: float) -> dict[float, int]:
         bits += min(64.0, beta * (tau - lighter) / math.log(2))
         weights[tau] = round(2 ** (52 + bits % 1)) << int(bits)
     return weights
+
+
+def _exact(weight: float) -> int:
+    numerator, denominator = weight.as_integer_ratio()
+    return numerator * (UNIT_WEIGHT // denominator)
+
+
+def _is_easy(votes: int, low_traces: int, theta: float) -> bool:
+    # Division rounds 20/50 to the very float that 0.4 is; θ × 50 need not give 20.
+    return votes / max(1, low_traces) > theta
 
 
 @dataclass
@@ -136,7 +145,7 @@ class Tally:
         pool, answer, weight = ballot
         self.unread.add(voter, -1)
         if weight is not None:
-            voter = voter._replace(weight=int(Fraction(weight) * UNIT_WEIGHT))
+            voter = voter._replace(weight=_exact(weight))
         self.read.add(voter)
         self._read_ranks.add(voter.rank)
         while self._unread_by_rank and self._unread_by_rank[-1].rank in self._read_ranks:
@@ -156,7 +165,7 @@ class Tally:
     @property
     def easy(self) -> bool:
         """The route, going by the traces read."""
-        return self.ranking is self.low
+        return _is_easy(self.low.standing(self.low.leader).score, self.read.low, self._theta)
 
     @property
     def surely_easy(self) -> bool:
@@ -165,11 +174,7 @@ class Tally:
     @property
     def ranking(self) -> TopTwo:
         """The scores that decide the vote, going by the traces read."""
-        return self.ranking_under(self._theta, self.weighted)
-
-    def ranking_under(self, theta: float, weighted: TopTwo) -> TopTwo:
-        """The low traces decide if enough of them agree, and otherwise all traces do, by weight."""
-        return self.low if self.confidence > theta else weighted
+        return self.low if self.easy else self.weighted
 
     @property
     def winner(self) -> int | None:
@@ -201,49 +206,47 @@ class Tally:
         return holds(self.weighted, allies.weight, self.unread.weight)
 
     def _clears_theta(self, votes: int) -> bool:
-        # Division rounds 20/50 to the very float that 0.4 is; θ × 50 need not give 20.
-        return votes / max(1, self._n_low) > self._theta
+        return _is_easy(votes, self._n_low, self._theta)
 
 
 class Recount:
     """Votes on many problems whose traces have the same τ and samples, have all ended, and are pooled already.
 
-    `pools` has each trace's pool, or None if it gave no answer. A winner is given as the index of the trace whose
-    answer is shown for it, or None if no trace gave one.
+    It has the voters, the ranking and the test of θ that `Tally` has, but adds a whole pool at a time, which is
+    far quicker. `pools` has each trace's pool, or None if it gave no answer. A winner is given as the index of its
+    first trace to launch, whose answer is the one shown, or as None if no trace gave an answer.
     """
 
     def __init__(
         self, taus: Sequence[float], samples: Sequence[int], rule: VoteRule, betas: Sequence[float] = ()
     ) -> None:
-        self._rule, self._voters = rule, enrol(taus, samples, rule)
-        self._by_position = {voter.position: index for index, voter in enumerate(self._voters)}
-        self._weights = [[voter.weight for voter in enrol(taus, samples, replace(rule, beta=beta))] for beta in betas]
+        voters = enrol(taus, samples, rule)
+        self._order = sorted(range(len(voters)), key=lambda index: voters[index].position)
+        self._ranks, self._low = [voter.rank for voter in voters], [int(voter.low) for voter in voters]
+        self._by_beta = [[voter.weight for voter in enrol(taus, samples, replace(rule, beta=beta))] for beta in betas]
 
     def winner(self, pools: Sequence[int | None], weights: Sequence[float] | None = None) -> int | None:
-        tally = self._tally(pools, weights)
-        return self._trace_of(tally, tally.winner)
+        """The winner by majority, or by each trace's own weight."""
+        scores = [1] * len(pools) if weights is None else list(map(_exact, weights))
+        return self._ranking(self._members(pools), scores).leader
 
     def winners(self, pools: Sequence[int | None], thetas: Sequence[float]) -> list[list[int | None]]:
-        """The winner under each θ and each β, from one count."""
-        tally, members = self._tally(pools, None), defaultdict(list)
-        for index, pool in enumerate(pools):
-            if pool is not None:
-                members[pool].append(index)
-        by_beta = [TopTwo() for _ in self._weights]
-        for pool, traces in members.items():
-            rank = min(self._voters[index].rank for index in traces)
-            for weighted, weights in zip(by_beta, self._weights, strict=True):
-                weighted.add(pool, sum(weights[index] for index in traces), rank)
-        return [
-            [self._trace_of(tally, tally.ranking_under(theta, weighted).leader) for weighted in by_beta]
-            for theta in thetas
-        ]
+        """The winner of the difficulty-induced vote under each θ and each β."""
+        members = self._members(pools)
+        low, hard = self._ranking(members, self._low), [self._ranking(members, each).leader for each in self._by_beta]
+        votes, low_traces = low.standing(low.leader).score, sum(self._low)
+        return [[low.leader] * len(hard) if _is_easy(votes, low_traces, theta) else hard for theta in thetas]
 
-    def _tally(self, pools: Sequence[int | None], weights: Sequence[float] | None) -> Tally:
-        tally = Tally(self._voters, self._rule)
-        for index, voter in enumerate(self._voters):
-            tally.add(voter, Ballot(pools[index], "", None if weights is None else weights[index]))
-        return tally
+    def _members(self, pools: Sequence[int | None]) -> list[list[int]]:
+        """Each pool's traces, in launch order."""
+        members = defaultdict(list)
+        for index in self._order:
+            members[pools[index]].append(index)
+        return [traces for pool, traces in members.items() if pool is not None]
 
-    def _trace_of(self, tally: Tally, pool: int | None) -> int | None:
-        return None if pool is None else self._by_position[tally.spellings[pool][0]]
+    def _ranking(self, members: list[list[int]], scores: list[int]) -> TopTwo:
+        """A pool goes by the index of its first trace here."""
+        ranking = TopTwo()
+        for traces in members:
+            ranking.add(traces[0], sum(scores[index] for index in traces), min(self._ranks[index] for index in traces))
+        return ranking

@@ -126,17 +126,16 @@ class Votes:
 
 def count_votes(sweep: Sweep) -> Votes:
     traces = sweep.taus, [slot.sample for slot in sweep.slots]
-    by_majority, by_confidence = Recount(*traces, VoteRule("majority")), Recount(*traces, VoteRule("confidence"))
-    by_difficulty = Recount(*traces, VoteRule(), BETAS)
+    plain, by_difficulty = Recount(*traces, VoteRule("majority")), Recount(*traces, VoteRule(), BETAS)
     has_logprobs = any(grade.mean_logprob is not None for grades in sweep.grades for grade in grades)
     majority, confidence = np.zeros((2, len(sweep.grades)))
     grid = np.zeros((len(sweep.grades), len(THETAS), len(BETAS)))
     for problem, grades in enumerate(sweep.grades):
         pools = [grade.pool for grade in grades]
-        majority[problem] = _is_right(grades, by_majority.winner(pools))
+        majority[problem] = _is_right(grades, plain.winner(pools))
         grid[problem] = [[_is_right(grades, winner) for winner in row] for row in by_difficulty.winners(pools, THETAS)]
         if has_logprobs:
-            confidence[problem] = _is_right(grades, by_confidence.winner(pools, [grade.weight for grade in grades]))
+            confidence[problem] = _is_right(grades, plain.winner(pools, [grade.weight for grade in grades]))
     return Votes(majority, grid, confidence if has_logprobs else None)
 
 
