@@ -1,4 +1,4 @@
-"""The confined program that turns LaTeX formulas into values that are equal when the formulas are.
+"""The program of a `LimitedProcess` that turns LaTeX formulas into values that are equal when the formulas are.
 
 math-verify parses a formula. Its own comparison rounds to six decimal places and is not transitive, so we compare
 values instead: exact for a rational, 40 significant digits for another constant, and, for a formula with unknowns, its

@@ -15,7 +15,7 @@ from thermo_engine.answers.extraction import Task, extract_answer
 from thermo_engine.answers.forms import MAX_LENGTH, Form
 from thermo_engine.errors import InputError
 
-ROUNDED_DIGITS = 4  # the fewest significant digits with which a rounded decimal stands for an exact value
+ROUNDED_DIGITS = 4  # The fewest significant digits with which a rounded decimal stands for an exact value.
 
 # As in `m + n = 107`, or a multiple-choice `(C) 12`.
 _NAMED_VALUE = re.compile(r"(?:[^=<>,;!]{1,200}=|(?:\\[a-z]{4,6} ?\{ ?)?\([A-E]\)[ }]*(?:\\ |~)?)([^=]{1,200})")

@@ -13,7 +13,7 @@ from thermo_engine.errors import InputError, warn
 
 Source = str | os.PathLike[str]
 
-MAX_ROW_BYTES = 256 << 20  # `generate` writes about 60 MB for 110 traces of 16,000 tokens with log-probabilities
+MAX_ROW_BYTES = 256 << 20  # `generate` writes about 60 MB for 110 traces of 16,000 tokens with log-probabilities.
 
 _CHUNK = 1 << 20
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")

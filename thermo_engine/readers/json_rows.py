@@ -12,7 +12,7 @@ from thermo_engine.readers.decoding import CutShort, Source, name_of, read_text,
 MAX_DEPTH = 64
 
 _CONTAINERS = (dict, list)
-_SPACE = re.compile(r"[\s\ufeff\x1a]*")  # joining files leaves byte-order marks between rows
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")  # Joining files leaves byte-order marks between rows.
 
 
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
