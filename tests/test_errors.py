@@ -16,7 +16,8 @@ from thermo_engine.cli import app
 from thermo_engine.errors import WITHOUT_FLAG, InputError, InputWarning, as_flag, option, warn, written_in_file
 
 ROOT = Path(thermo_engine.__file__).parent
-PARTS = ("api", "checkpoint", "server", "outputs.py")
+# These write flags on purpose: the commands, and the notes in reports and analyses, which are stored text.
+MAY_WRITE_FLAGS = ("cli/", "errors.py", "evaluation/report/", "analysis/")
 FLAGS = {
     name
     for command in typer.main.get_command(app).commands.values()
@@ -83,7 +84,7 @@ def texts_in(node):
 def test_only_the_command_line_writes_out_its_flags():
     found = []
     for file in ROOT.rglob("*.py"):
-        if file.relative_to(ROOT).parts[0] in PARTS:
+        if not file.relative_to(ROOT).as_posix().startswith(MAY_WRITE_FLAGS):
             for text in texts_in(ast.parse(file.read_bytes())):
                 ours = re.sub(r"`hf [^`]*`", "", text)  # The Hub's own command has flags with the same names.
                 if set(re.findall(r"(?<![\w}-])--?(?:[a-z][a-z-]*|\{\})", ours)) & (FLAGS | {"--{}"}):

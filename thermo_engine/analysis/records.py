@@ -7,12 +7,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from thermo_engine.api.options import Options
+from thermo_engine.api.options import SCHEDULE_OPTIONS, Options
 from thermo_engine.api.results import Result
 from thermo_engine.api.sweeps import MAX_TAU, MIN_TAU, as_array
 from thermo_engine.errors import warn
 from thermo_engine.evaluation.folder import RunFolder
-from thermo_engine.evaluation.manifest import SCHEDULE, Manifest
+from thermo_engine.evaluation.manifest import Manifest
 from thermo_engine.readers import (
     TRACE_ROLES,
     ColumnFlags,
@@ -81,7 +81,7 @@ def from_run(run: RunFolder, limit: int, n: int, only: str | None) -> list[Trace
                 sample=row["sample"],
                 token_ids=row["token_ids"],
                 tau_from=settings["tau_from"],
-                is_scheduled=any(settings.get(name) is not None for name in SCHEDULE),
+                is_scheduled=any(settings.get(name) is not None for name in SCHEDULE_OPTIONS),
             )
     return [found[key] for key in sorted(found)]
 
@@ -143,7 +143,7 @@ def _from_result(group: TraceGroup, id: str, prompt: str | list[Any] | None) -> 
                 tau_map=_tau_map(row),
                 temperature=row.number("temperature"),
                 tau_from=_tau_from(settings),
-                is_scheduled=any(settings.value(name) is not None for name in SCHEDULE),
+                is_scheduled=any(settings.value(name) is not None for name in SCHEDULE_OPTIONS),
             )
 
 

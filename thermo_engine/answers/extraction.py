@@ -14,7 +14,7 @@ from itertools import islice
 from typing import Literal, NamedTuple, get_args
 
 from thermo_engine.errors import InputError, option
-from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
+from thermo_engine.thinking import ANSWER_CLOSE, ANSWER_OPEN, THINK_CLOSE, THINK_OPEN
 
 _LETTER_PASSAGE = 600  # How many characters are searched for the letter of a choice.
 
@@ -228,8 +228,8 @@ def extract_answer(text: str, task: Task, *, thinking: bool = False, truncated: 
         return None
     reply, reopened, _ = reply.partition(THINK_OPEN)
     truncated = truncated or bool(reopened)
-    if "<answer>" in reply:
-        reply, ended, _ = reply.rpartition("<answer>")[2].partition("</answer>")
+    if ANSWER_OPEN in reply:
+        reply, ended, _ = reply.rpartition(ANSWER_OPEN)[2].partition(ANSWER_CLOSE)
         truncated = truncated and not ended
 
     reply = _END_TAG.sub("\n", reply if task == "text" else reply.translate(_NARROW))

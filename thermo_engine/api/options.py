@@ -18,6 +18,7 @@ from thermo_engine.api.sweeps import Values, parse_gains, parse_taus, parse_temp
 from thermo_engine.errors import InputError, option, warn
 from thermo_engine.readers.rows import Row, column_key
 from thermo_engine.voting import EarlyStop, VoteRule
+from thermo_engine.voting.rules import NamedMethod
 
 MAX_TRACES = 100_000  # For one prompt.
 MAX_TOP_LOGPROBS = 20
@@ -25,7 +26,7 @@ MAX_LOGIT_BIASES, MAX_STOP_TOKEN_IDS = 400, 64  # With a model's own end tokens,
 ATTENTION_TOP, MAX_ATTENTION_TOP = 32, 4096  # Attention entropy is over this many weights. The paper gives no K.
 _VLLM_NO_TOP_K = -1
 
-VoteChoice = Literal["difficulty", "majority", "confidence", "none"]
+VoteChoice = Literal[NamedMethod, "none"]
 
 
 class ScoreKeywords(TypedDict, total=False):

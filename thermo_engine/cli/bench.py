@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from thermo_engine.api.config import EngineConfig
+from thermo_engine.api.options import Options
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import SWEEP, flag
 from thermo_engine.cli.terminal import print_json, print_table, print_warning, safe, stderr, stdout
@@ -23,7 +24,7 @@ _SPEEDS = {
 def bench(
     context: typer.Context,
     model: flags.ModelFlag = flags.DEFAULT_MODEL,
-    tau: flags.TauFlag = "0.9:1.1:0.02",
+    tau: flags.TauFlag = Options.tau,
     n: flags.SamplesFlag = 10,
     prompt_tokens: Annotated[int, flag(SWEEP, "The length of the random prompt.", min=1)] = 128,
     max_tokens: Annotated[int, flag(SWEEP, "The length of every trace.", min=2)] = 32,
@@ -34,8 +35,6 @@ def bench(
 
     With --random-weights it needs only the model's shape. Run it on an otherwise idle machine.
     """
-    from thermo_engine.api.options import Options
-
     setup, options = flags.given(EngineConfig, context), Options(tau=tau, n=n)
     checkpoint = setup.open_checkpoint(model)
     if (length := prompt_tokens + max_tokens) > checkpoint.config.max_positions:

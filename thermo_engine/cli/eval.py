@@ -1,7 +1,7 @@
 """`thermo-engine eval`: its flags, its progress and the dry run."""
 
 import time
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 import typer
 from rich.progress import BarColumn, Progress, TextColumn
@@ -14,6 +14,7 @@ from thermo_engine.cli.flags import PROMPT, SWEEP, VOTING, flag
 from thermo_engine.cli.terminal import print_json, print_warning, safe, sigterm_interrupts, stderr, stdout
 from thermo_engine.evaluation.experiment import METHODS, Experiment
 from thermo_engine.evaluation.manifest import GradedTask
+from thermo_engine.voting.rules import NamedMethod
 
 if TYPE_CHECKING:
     from thermo_engine.evaluation.planning import Forecast, MissingTraces, RunPlan
@@ -94,7 +95,7 @@ def evaluate(
         bool, flag(None, "Store only the decoding entropy, which is nearly free.", "--decoding-entropy")
     ] = False,
     vote: Annotated[
-        Literal["difficulty", "majority", "confidence"],
+        NamedMethod,
         flag(VOTING, "The report always has the first two; confidence adds itself, and implies --logprobs.", "--vote"),
     ] = "difficulty",
     early_stop_confidence: flags.EarlyStopConfidenceFlag = Experiment.early_stop_confidence,

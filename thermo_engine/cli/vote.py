@@ -3,7 +3,7 @@
 from collections.abc import Container
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -24,6 +24,7 @@ from thermo_engine.evaluation.folder import RunFolder
 from thermo_engine.evaluation.grades import Grade, GradedRun, grade_run
 from thermo_engine.readers import RecordedProblem, RecordedTrace, read_problems, refuse_column_flags
 from thermo_engine.voting import EarlyStop, Vote, VoteRule, VoteTracker
+from thermo_engine.voting.rules import NamedMethod
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def vote(
         ),
     ] = None,
     method: Annotated[
-        Literal["difficulty", "majority", "confidence"],
+        NamedMethod,
         typer.Option(
             "--vote",
             help="How the traces choose one answer. confidence weighs each by exp(mean log-probability).",

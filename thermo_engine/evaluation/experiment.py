@@ -21,6 +21,7 @@ from thermo_engine.evaluation.benchmarks import Problems
 from thermo_engine.evaluation.manifest import SETTINGS, GradedTask
 from thermo_engine.readers import ColumnFlags, read_text
 from thermo_engine.voting import VoteRule
+from thermo_engine.voting.rules import NamedMethod
 
 if TYPE_CHECKING:
     from thermo_engine.api.engine import Engine, EngineClient
@@ -238,7 +239,7 @@ class Experiment(EngineConfig):
     logprobs: bool = False
     entropy: bool = False
     decoding_entropy: bool = False
-    vote: Literal["difficulty", "majority", "confidence"] = "difficulty"
+    vote: NamedMethod = "difficulty"
     early_stop_confidence: float = VoteRule.stop_confidence
 
     @classmethod

@@ -103,7 +103,6 @@ UNSTATED: Settings = {
     "entropy": False,
     "decoding_entropy": False,
 }
-SCHEDULE = ("tau_until", "tau_gain", "tau_gate")  # With any of these, τ changes from token to token.
 SETTINGS = (*_ALWAYS_STORED, *UNSTATED)
 
 

@@ -38,6 +38,7 @@ from thermo_engine.evaluation.manifest import (
     settings_of,
     without_unstated,
 )
+from thermo_engine.voting.rules import NamedMethod
 
 MAX_RUN_TRACES = 20_000_000  # The paper's largest run has 435,270.
 
@@ -184,7 +185,7 @@ def _options(experiment: Experiment, own: Mapping[str, Any] | None = None) -> Op
     """The command's options, under those of one method."""
     given = {name: getattr(experiment, name) for name in (*SETTINGS, "vote", "n") if hasattr(experiment, name)}
     given |= own or {}
-    if one_of(given["vote"], option("vote"), ("difficulty", "majority", "confidence")) == "confidence":
+    if one_of(given["vote"], option("vote"), get_args(NamedMethod)) == "confidence":
         given["logprobs"] = True
     sweep = {name: given[name] for name in ("tau", "temperature", "n") if name in given}
     return options_of(

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from thermo_engine.answers.extraction import without_colours
 from thermo_engine.evaluation.manifest import CodeTest
 from thermo_engine.evaluation.sandbox import Sandbox
-from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
+from thermo_engine.thinking import ANSWER_CLOSE, ANSWER_OPEN, THINK_CLOSE, THINK_OPEN
 
 _LONGEST_PARSED = 100_000  # Characters. Parsing happens in this process, outside the sandbox's limits.
 
@@ -43,7 +43,7 @@ def extract_code(text: str, entry_point: str, *, thinking: bool = False) -> str 
     _, closed, reply = without_colours(text).rpartition(THINK_CLOSE)
     if (thinking and not closed) or THINK_OPEN in reply:
         return None
-    blocks = list(_blocks(reply.rpartition("<answer>")[2].partition("</answer>")[0].replace("\r\n", "\n")))
+    blocks = list(_blocks(reply.rpartition(ANSWER_OPEN)[2].partition(ANSWER_CLOSE)[0].replace("\r\n", "\n")))
     codes = [block.code if block.fence else _without_prose(block.code, entry_point) for block in blocks]
     defining = [place for place, code in enumerate(codes) if defines(textwrap.dedent(code), entry_point)]
     if defining:

@@ -53,7 +53,7 @@ class ChoicePart:
         return cls(trace.text, trace.token_ids, scores, trace.finish_reason, vote, trace.gated)
 
 
-def winner(result: Result, rule: VoteRule) -> int:
+def shown_trace(result: Result, rule: VoteRule) -> int:
     """The first trace in launch order with the winning answer: under early stop, the one that is sure to have ended."""
     traces, answer = result.traces, result.vote and result.vote.answer
     voters = enrol([trace.tau for trace in traces], [trace.sample for trace in traces], rule)

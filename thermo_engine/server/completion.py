@@ -11,7 +11,7 @@ from thermo_engine.api.engine import EngineClient
 from thermo_engine.api.job import Job, Prompt, Variant, make_jobs, reseed_repeats
 from thermo_engine.api.launcher import SweepLauncher
 from thermo_engine.api.options import SCHEDULE_OPTIONS, Options
-from thermo_engine.server.choices import ChoicePart, ChoiceWriter, Json, ScoredToken, winner
+from thermo_engine.server.choices import ChoicePart, ChoiceWriter, Json, ScoredToken, shown_trace
 from thermo_engine.server.metrics import Metrics
 from thermo_engine.server.policy import MAX_TOKENS_COMPLETION, Policy
 from thermo_engine.server.protocol import ApiError, Body, ChatBody
@@ -118,7 +118,7 @@ class Completion:
                     grown.setdefault((event.id, event.index), []).append(event)
                 elif not live and isinstance(event, Result):
                     job = self._jobs[int(event.id)]
-                    for index in [winner(event, options.rule)] if options.rule else range(options.traces):
+                    for index in [shown_trace(event, options.rule)] if options.rule else range(options.traces):
                         yield self._choice(job, index).write(ChoicePart.of_trace(event.traces[index], event.vote))
             for (id, index), pieces in grown.items():
                 if (id, index) not in begun:

@@ -9,7 +9,8 @@ from typing import Any, Literal, get_args
 
 from thermo_engine.errors import InputError, option
 
-Method = Literal["difficulty", "majority", "confidence", "weighted"]
+NamedMethod = Literal["difficulty", "majority", "confidence"]  # What `--vote` takes, in every command.
+Method = Literal[NamedMethod, "weighted"]
 Route = Literal["easy", "hard"]
 
 MAX_STOP_CONFIDENCE = 0.999999  # Nearer 1, rounding would decide. For certainty there is `exact`.
@@ -32,7 +33,8 @@ class VoteRule:
 
     def __post_init__(self) -> None:
         if self.method not in get_args(Method):
-            raise InputError(f"{option('vote')} must be difficulty, majority or confidence, not {self.method!r}")
+            *others, last = get_args(NamedMethod)
+            raise InputError(f"{option('vote')} must be {', '.join(others)} or {last}, not {self.method!r}")
         if not _is_finite(self.theta) or not 0 <= self.theta <= 1:
             raise InputError(f"{option('theta')} is a share of the low traces, from 0 to 1, not {self.theta!r}")
         if not _is_finite(self.beta):

@@ -8,9 +8,9 @@ from itertools import combinations
 import numpy as np
 
 from thermo_engine.api.checks import brief
+from thermo_engine.api.options import SCHEDULE_OPTIONS
 from thermo_engine.evaluation import intervals
 from thermo_engine.evaluation.intervals import FEWEST_PROBLEMS, NO_DIFFERENCE, Estimate, Scores, cells
-from thermo_engine.evaluation.manifest import SCHEDULE
 from thermo_engine.evaluation.report.outcomes import (
     BETAS,
     THETAS,
@@ -206,7 +206,7 @@ def describe(summary: Record) -> str:
     settings = summary["settings"]
     model = summary["model"] + (f" with the adapter {summary['adapter']}" if summary["adapter"] else "")
     skipped = f" after the first {summary['offset']:,}" if summary["offset"] else ""
-    schedule = "".join(f", {name} {brief(settings[name])}" for name in SCHEDULE if name in settings)
+    schedule = "".join(f", {name} {brief(settings[name])}" for name in SCHEDULE_OPTIONS if name in settings)
     return (
         f"{model} on {summary['benchmark']}: {summary['problems']:,} problems{skipped}, "
         f"{summary['traces_per_method']:,} traces a problem for each method. "
