@@ -199,9 +199,9 @@ void attend(Pool& pool, const AttentionArgs& args, const Cache<T>& cache) {
   // As many rows to a task as still leaves each thread several tasks, and the same number as the others.
   const int64_t even = pool.size() / std::gcd<int64_t>(pool.size(), cache.kv_heads);
   const int64_t wanted = pool.size() == 1 ? 1 : even * ceil_div(4 * pool.size(), even * cache.kv_heads);
-  const int64_t most = std::clamp<int64_t>(ceil_div(args.rows.count, wanted), 1, kMaxRowsPerTask);
-  const Split parts(args.rows.count, most);
-  const int64_t lines = (most + kMaxChainRows) * (args.heads / cache.kv_heads);
+  const int64_t rows_per_task = std::clamp<int64_t>(ceil_div(args.rows.count, wanted), 1, kMaxRowsPerTask);
+  const Split parts(args.rows.count, rows_per_task);
+  const int64_t lines = (rows_per_task + kMaxChainRows) * (args.heads / cache.kv_heads);
   const int64_t floats = lines * Attention<T>::floats_per_line(args, cache);
   float* const scratch = pool.scratch(pool.size() * floats);
   pool.run(parts.parts * cache.kv_heads, [&](int64_t task, int worker) {

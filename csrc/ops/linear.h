@@ -2,8 +2,19 @@
 
 // The inputs that one pass over the weights uses should stay in the L2 cache.
 constexpr int64_t kInputBytesPerPass = 640 << 10;
-// Up to this many rows, a product only waits for the weights. On a Zen 4, prefetching saves a fifth at 8 rows.
-constexpr int kMaxRowsBoundByMemory = kLanes == 16 ? 2 : kTileRows;
+
+// What a product asks to have fetched while it multiplies a slab.
+enum class Prefetch { kNothing, kSameSlab, kNextSlab };
+constexpr int kBlocksAhead = 4;
+
+// With two rows, a product only waits for the weights. With a few more, as a trace with drafts has, the arithmetic
+// must overlap the reading. On a Zen 3, fetching just ahead saves a sixth at 4 rows; on a Zen 4, fetching the next slab
+// saves a fifth at 8.
+inline Prefetch choose_prefetch(int64_t rows) {
+  if (!streams_best_unaided()) return Prefetch::kNextSlab;
+  if (rows <= 2) return Prefetch::kNothing;
+  return kLanes == 8 && rows <= 2 * kTileRows ? Prefetch::kSameSlab : Prefetch::kNextSlab;
+}
 
 THERMO_INLINE Vec swiglu(Vec gate, Vec up) {
   const Vec small = power_of_two((gate > 0.0f ? -gate : gate) * kLog2E);
@@ -119,17 +130,21 @@ void linear(Pool& pool, const LinearArgs& args, const Matrix<T>& matrix) {
     }
   });
 
+  const Prefetch plan = choose_prefetch(args.rows);
   pool.run(passes.parts * matrix.slabs, [&](int64_t task, int) {
     const int64_t pass = task / matrix.slabs, slab = task % matrix.slabs;
     const T* const weights = matrix.block(slab, 0, 0);
     const T* const upcoming = matrix.block((slab + 1) % matrix.slabs, 0, 0);
     const int count = passes.size(pass);
     // Each chunk of each tile fetches its part of the next slab, so that memory is read evenly and in order.
-    const int64_t part = args.rows <= kMaxRowsBoundByMemory && streams_best_unaided() ? 0 : ceil_div(2 * kBlock, count);
+    const int64_t part = plan == Prefetch::kNextSlab ? ceil_div(2 * kBlock, count) : 0;
     for (int i = 0; i < count; ++i) {
+      const bool fetch_ahead = kLanes == 8 && plan == Prefetch::kSameSlab && i == 0;
       const auto blocks = [=](int64_t chunk, int64_t half) {
+        const T* const block = weights + (half * matrix.chunks + chunk) * kBlock;
+        if (fetch_ahead) prefetch(block + kBlocksAhead * kBlock, kBlock);
         if (half == 0) prefetch(upcoming + (i * matrix.chunks + chunk) * part, part);
-        return weights + (half * matrix.chunks + chunk) * kBlock;
+        return block;
       };
       alignas(64) float buffer[2 * kTileRows * kSide];
       const Strips<float> sums{buffer, kTileRows * kSide};

@@ -120,11 +120,11 @@ THERMO_INLINE void multiply(int rows, Strips<X> x, int64_t depth, const Blocks& 
   if constexpr (R > 1) multiply<kAdd, R - 1>(rows, x, depth, blocks, out);
 }
 
-// `total` things in nearly equal parts of at most `most`.
+// `total` things in nearly equal parts of at most `limit`.
 struct Split {
   int64_t total, parts;
 
-  Split(int64_t total, int64_t most) : total(total), parts(ceil_div(total, most)) {}
+  Split(int64_t total, int64_t limit) : total(total), parts(ceil_div(total, limit)) {}
   int64_t begin(int64_t part) const { return total * part / parts; }
   int size(int64_t part) const { return static_cast<int>(begin(part + 1) - begin(part)); }
 };
