@@ -86,7 +86,7 @@ def test_only_the_command_line_writes_out_its_flags():
     for file in ROOT.rglob("*.py"):
         if not file.relative_to(ROOT).as_posix().startswith(MAY_WRITE_FLAGS):
             for text in texts_in(ast.parse(file.read_bytes())):
-                ours = re.sub(r"`hf [^`]*`", "", text)  # The Hub's own command has flags with the same names.
+                ours = re.sub(r"`(hf|generate) [^`]*`", "", text)  # A whole command is quoted as it is typed.
                 if set(re.findall(r"(?<![\w}-])--?(?:[a-z][a-z-]*|\{\})", ours)) & (FLAGS | {"--{}"}):
                     found.append(f"{file.relative_to(ROOT)}: {text}")
     assert not found
