@@ -1,4 +1,4 @@
-"""SamplingBatch the README's picture of what τ does, as tau.png: `python plot_tau.py [MODEL]`. It needs matplotlib."""
+"""Draws the README's picture of what τ does, as tau.png: `python plot_tau.py [MODEL]`. It needs matplotlib."""
 
 import sys
 

@@ -102,6 +102,10 @@ _TOKENIZER_CONFIGS = {
 }
 
 
+def uses_bos(family):
+    return _TOKENIZER_CONFIGS[family].get("add_bos_token", False)
+
+
 def make_checkpoint(folder, family, *, dtype=torch.float32, seed=0, sharded=False, **config_overrides) -> Path:
     """Saves a checkpoint in `folder`. The overrides are keys of config.json."""
     folder = Path(folder)

@@ -10,6 +10,10 @@ from thermo_engine.answers import extract_answer
     [
         (r"So \boxed{\frac{1}{2}}.", r"\frac{1}{2}"),
         (r"\boxed{3}, wait, \boxed{4}", "4"),
+        ('{"output": {"answer": 12}}', "12"),
+        ('[{"a": {"b": {"answer": -0.5 } } }]', "-0.5"),
+        (r'{"output": {"answer": \frac{1}{2}}}', r"\frac{1}{2}"),
+        ('{"output": {"answer": null}}', None),
         ("\\boxed{3}\n\nNo:\n\\[\\boxed{4}\\]", "4"),
         (r"$x = \boxed{1}$ and $x = \boxed{2}$", "1, 2"),
         (r"\boxed{\{1, 2\}}", r"\{1, 2\}"),

@@ -136,7 +136,7 @@ def test_sentencepiece_parses_special_tokens_as_transformers_does(folders, tmp_p
 def test_prompts_have_one_bos_where_the_model_uses_one(checkpoint_folder, family, resaved):
     folder = checkpoint_folder(family, tokenizer_config={"add_bos_token": ...} if resaved else {})
     tokenizer = open_checkpoint(folder).tokenizer
-    bos = [tiny.BOS_ID] if family in ("qwen2", "hunyuan") else []
+    bos = [tiny.BOS_ID] if tiny.uses_bos(family) else []
     assert tokenizer.encode_raw("hi") == bos + tokenizer.encode("hi")
     chat = tokenizer.render_chat([{"role": "user", "content": "hi"}], think=None)
     assert tokenizer.encode(chat)[: len(bos) + 1] == [*bos, tiny.TURN_ID]

@@ -76,6 +76,12 @@ def test_bad_input_is_one_line_and_leaves_no_folder(evaluate, tmp_path, more, me
     assert not (tmp_path / "run").exists()
 
 
+def test_a_fault_in_a_methods_file_is_named_as_it_is_written(evaluate, tmp_path):
+    (file := tmp_path / "mine.toml").write_text("[a]\ntop_p = 5\n")
+    status, _, err = evaluate("--methods", file)
+    assert (status, "method 'a': top_p must be" in err) == (2, True)
+
+
 def test_a_terminal_shows_the_time_left_and_ctrl_c_keeps_the_traces(flags, tmp_path):
     ours, theirs = pty.openpty()
     arguments = [sys.executable, "-m", "thermo_engine", *map(str, flags), "-n", "500", "--max-tokens", "16"]

@@ -12,6 +12,7 @@ from scipy import stats
 from tests.evaluation.simulated import sums, write_run
 from thermo_engine import InputError, Report
 from thermo_engine.evaluation import intervals
+from thermo_engine.evaluation.report import charts
 
 TWO = {"taus": [0.9, 1.1]}
 
@@ -130,6 +131,19 @@ def test_export_writes_figures_and_latex_in_which_text_stays_text(tmp_path):
     assert ["{longtable}" in (out / f"{name}.tex").read_text() for name in ("by_tau", "theta_beta")] == [False, True]
     assert all(file.read_bytes().isascii() for file in out.glob("*.tex"))
     assert re.search("<td>ats</td><td>50.0</td>", report._repr_html_())
+
+
+def test_a_method_has_one_colour_in_every_chart():
+    summaries = [{"run": "a", "methods": ["first", "second"]}]
+    row = {"run": "a", "metric": "Pass@1", "rule": None, "method": "second", "baseline": "first"}
+    svg = charts.draw(
+        "differences", [row | {"difference": 0, "difference_low": -1, "difference_high": 1}], summaries, "svg"
+    )
+    assert [colour.encode() in svg["a"] for colour in charts._MORE_COLOURS[:2]] == [False, True]
+
+
+def test_letters_that_a_figure_cannot_show_are_known():
+    assert [charts.can_draw(name) for name in ("τ-gated, café", "温度")] == [True, False]
 
 
 def test_an_export_and_an_analysis_of_format_1_are_taken_up(tmp_path):

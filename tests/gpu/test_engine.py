@@ -55,7 +55,7 @@ def test_the_self_check_names_what_failed_and_remembers_only_a_pass(tiny, tmp_pa
     backend.attend = lambda q, tau, *rest: attend(q, torch.ones_like(tau), *rest)
     backend.swiglu = None
     require_sound_kernels(backend, config, "one device")
-    with pytest.raises(ThermoError, match=r"another: SwiGLU \(TypeError.*attention in decode.*--backend reference"):
+    with pytest.raises(ThermoError, match=r"another: SwiGLU \(TypeError.*attention in decode.*backend=.reference."):
         require_sound_kernels(backend, config, "another")
     assert len(list(tmp_path.glob("thermo-engine/*/*"))) == 1
 
@@ -86,7 +86,7 @@ def test_tf32_is_off_during_a_step_and_put_back(request):
 
 
 def test_shapes_that_the_kernels_lack_are_refused(tmp_path):
-    with pytest.raises(InputError, match=r"size up to 128.*--backend reference"):
+    with pytest.raises(InputError, match=r"size up to 128.*backend=.reference."):
         Engine(make_checkpoint(tmp_path, "llama", head_dim=256), backend="triton")
 
 
@@ -99,7 +99,7 @@ def test_auto_takes_the_gpu_or_says_why_not(monkeypatch, capability, works):
         backend = choose_backend("auto", "auto").make(torch.bfloat16)
         assert (type(backend), backend.device, len(backend.graph_sizes)) == (TritonBackend, torch.device("cuda:0"), 12)
     else:
-        with pytest.raises(InputError, match=r"Ampere.*--device cpu"):
+        with pytest.raises(InputError, match=r"Ampere.*device=.cpu."):
             choose_backend("auto", "auto")
     assert choose_backend("cpu", "auto").device.type == "cpu"
 

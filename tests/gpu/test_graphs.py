@@ -187,7 +187,7 @@ def test_running_out_of_memory_gives_advice(tiny, monkeypatch):
 
     with Engine(tiny("llama"), backend="triton", kv_cache="1MiB") as engine:
         monkeypatch.setattr(TritonBackend, "sample", fail)
-        with pytest.raises(ThermoError, match=r"out of memory.*--kv-cache"):
+        with pytest.raises(ThermoError, match=r"out of memory.*kv_cache"):
             engine.generate([5])
     monkeypatch.setattr(TritonBackend, "pack", fail)
     with pytest.raises(ThermoError, match="smaller model"):

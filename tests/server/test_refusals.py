@@ -115,7 +115,10 @@ def test_a_message_names_fields_as_a_request_does_and_the_servers_own_options_as
 
     config = EngineConfig(device="cpu", kv_cache="1MiB", threads=1)
     with EngineClient(tiny("qwen2"), config) as engine, serving(engine) as served:
-        assert refused(early_stop="exact") == ("early_stop", 'early_stop needs a vote to stop; leave out vote="none"')
+        assert refused(early_stop="exact") == (
+            "early_stop",
+            'early_stop needs a vote to stop, such as vote="difficulty"',
+        )
         assert refused(vote="--top-p")[1].endswith("not '--top-p'")
 
         param, message = refused(chat_template_kwargs={"enable_thinking": False})

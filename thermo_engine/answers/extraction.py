@@ -123,8 +123,9 @@ def _value(text: str) -> str | None:
         inside = " ".join(inside.split())
         # A list of numbers may be a vector or an interval, but one of strings is the parts of an answer.
         return f"[{inside}]" if re.match(r'\[\s*[^"\s]', text) and "," in inside else inside
-    if scalar := _SCALAR.match(text):
-        return "" if scalar[0] in ("null", "None") else scalar[0]
+    if scalar := _SCALAR.match(text):  # In a nested object, it may have run on past its own object's closing brace.
+        value = scalar[0][: (_closed_at(scalar[0], 0, "{", "}", 1) or len(scalar[0]) + 1) - 1].strip()
+        return "" if value in ("null", "None") else value
     return None
 
 

@@ -218,6 +218,9 @@ def _variants(options: Options, config: ModelConfig) -> list[Variant]:
             f"{option('tau')} is a list of {config.layers} values, so it is a sweep of as many variants, though the "
             f"model has {config.layers} layers; a τ for each layer is a map of shape [{config.layers}, 1]"
         )
+    start, until = options.tau_from, options.tau_until
+    if isinstance(start, int) and isinstance(until, int) and until <= start:
+        warn(f"τ never applies: {option('tau_until', until)} ends it before {option('tau_from', start)} starts it")
     variants = []
     taken: Counter[tuple[bytes, float]] = Counter()  # A variant that is given twice goes on with new samples.
     for given, tau in zip(options.taus, tau_maps(options.taus, config), strict=True):

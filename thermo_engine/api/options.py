@@ -234,7 +234,7 @@ class Options:
                 "leave out one"
             )
         if self.rule is None and self.early_stop != "off":
-            raise InputError(f"{option('early_stop')} needs a vote to stop; leave out {option('vote', 'none')}")
+            raise InputError(f"{option('early_stop')} needs a vote to stop, such as {option('vote', 'difficulty')}")
         for name, text in (("system", self.system), ("prefix", self.prefix)):
             if not isinstance(text, str | None):
                 raise InputError(f"{option(name)} must be text, not {type(text).__name__}")

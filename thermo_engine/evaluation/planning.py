@@ -21,7 +21,7 @@ from thermo_engine.api.sweeps import parse_taus
 from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.checkpoint.source import folder_hash
 from thermo_engine.checkpoint.weights import HEAD, tensor_shapes
-from thermo_engine.errors import InputError, option, warn
+from thermo_engine.errors import InputError, option, warn, written_in_file
 from thermo_engine.evaluation.benchmarks import load_problems
 from thermo_engine.evaluation.experiment import METHODS, Experiment, Grid, parse_methods, variants_of
 from thermo_engine.evaluation.folder import CUT_OFF, RunFolder, StoredTrace, check_usable
@@ -226,7 +226,8 @@ def _new_manifest(
             replace(options, tau=taus)  # Checks the number of traces, and that no gain takes a τ out of its limits.
             continue
         try:
-            own = _options(experiment, usual | length_limit(name) | given)
+            with written_in_file(given):
+                own = _options(experiment, usual | length_limit(name) | given)
             variants[name] = variants_of(own)
             changes = {key: value for key, value in resolved(own).items() if key in given or value != settings[key]}
         except InputError as error:

@@ -168,7 +168,7 @@ def penalise(logits: Tensor, state: DeviceState, slot: int, leader: int, positio
 def choose(
     scores: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, rng_key: int, position: int
 ) -> int:
-    """SamplingBatch a token, and draws again among the likelier ones while it lies outside the top-p nucleus."""
+    """Draws a token, and draws again among the likelier ones while it lies outside the top-p nucleus."""
     if temperature == 0:
         return int(scores.argmax())
     weights = ((scores - scores.max()) / temperature).exp()

@@ -111,7 +111,7 @@ class VoteTracker:
             answer=tally[0].answer if tally else None,
             method=self._rule.method,
             route=("easy" if count.easy else "hard") if self._rule.method == "difficulty" else None,
-            confidence=top_share if self._rule.takes_weights else count.confidence,
+            confidence=count.confidence if self._rule.method in ("difficulty", "majority") else top_share,
             tally=tally,
             reason=f"{self._why_it_won(count)}{self._why_it_ended(count)}.",
             unanswered=voted - sum(pool.count for pool in tally),

@@ -90,10 +90,12 @@ class Report:
         runs = [run["run"] for run in self.runs]
         folders = [*dict.fromkeys([*runs, *self.analyses])]
         endings = {run: f"_{number}" if folders[1:] else "" for number, run in enumerate(folders, 1)}
+        if undrawn := [method for run in self.runs for method in run["methods"] if not charts.can_draw(method)]:
+            warn(f"the figures' font lacks letters of the name {undrawn[0]!r}, and its table needs XeLaTeX or LuaLaTeX")
         files = {}
         for suffix in ("pdf", "svg"):
             for name, rows in self.tables.items():
-                for run, image in charts.draw(name, rows, runs, suffix).items():
+                for run, image in charts.draw(name, rows, self.runs, suffix).items():
                     files[f"{name}{endings[run]}.{suffix}"] = image
             for run, each in ((run, each) for run, found in self.analyses.items() for each in found):
                 try:

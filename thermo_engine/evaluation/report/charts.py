@@ -1,4 +1,4 @@
-"""SamplingBatch the figures of a run and of its analyses from their tables, so that each can be had in any format."""
+"""Draws the figures of a run and of its analyses from their tables, so that each can be had in any format."""
 
 import io
 import warnings
@@ -18,6 +18,7 @@ from thermo_engine.evaluation.report.tables import Record
 with needs_extra("eval", "drawing charts"):
     import matplotlib
     from matplotlib.figure import Figure
+    from matplotlib.font_manager import FontProperties, findfont, get_font
     from matplotlib.image import imread
     from matplotlib.patches import Rectangle
     from matplotlib.ticker import MaxNLocator, NullFormatter
@@ -53,17 +54,25 @@ def image_of(fill: Callable[[Figure], None], size: tuple[float, float], suffix: 
     return image.getvalue()
 
 
-def draw(table: str, rows: list[Record], runs: list[str], suffix: str) -> dict[str, bytes]:
-    """The table's chart for each of the runs that have rows in it, if it has a chart."""
-    groups = _grouped(rows, "run") if table in _CHARTS else {}
-    return {
-        run: image_of(partial(_CHARTS[table], rows=groups[run]), (6.4, 3.4), suffix) for run in runs if run in groups
-    }
+def draw(table: str, rows: list[Record], summaries: list[Record], suffix: str) -> dict[str, bytes]:
+    """The table's chart for each run that has rows in it, if it has a chart. A method has one colour in all charts."""
+    if table not in _CHARTS:
+        return {}
+    own = dict.fromkeys(method for summary in summaries for method in summary["methods"] if method not in METHODS)
+    colours = _COLOURS | dict(zip(own, cycle(_MORE_COLOURS), strict=False))
+    groups = _grouped([row | {"colour": colours[row["method"]]} for row in rows], "run")
+    runs = [summary["run"] for summary in summaries if summary["run"] in groups]
+    return {run: image_of(partial(_CHARTS[table], rows=groups[run]), (6.4, 3.4), suffix) for run in runs}
+
+
+def can_draw(text: str) -> bool:
+    """Whether the font has all its letters. Others come out as empty boxes."""
+    font = get_font(findfont(FontProperties()))
+    return all(font.get_char_index(ord(char)) for char in text)
 
 
 def _colours(rows: list[Record]) -> dict[str, str]:
-    own = [method for method in _grouped(rows, "method") if method not in METHODS]
-    return _COLOURS | dict(zip(own, cycle(_MORE_COLOURS), strict=False))
+    return {row["method"]: row["colour"] for row in rows}
 
 
 def _label(text: str, max_length: int = 24) -> str:
@@ -103,7 +112,7 @@ def _differences(figure: Figure, rows: list[Record]) -> None:
     figure.set_figheight(0.9 + 0.24 * len(rows))
     axes, places = figure.subplots(), range(len(rows))
     value, low, high = _percent(rows, "difference")
-    colours = [_colours(rows)[row["method"]] for row in rows]
+    colours = [row["colour"] for row in rows]
     axes.axvline(0, color="#999999", linewidth=0.8)
     axes.hlines(places, low, high, colors=colours)
     axes.scatter(value, places, color=colours, s=16)

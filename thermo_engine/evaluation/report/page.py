@@ -82,7 +82,7 @@ def render_page(
 
 
 def _section(name: str, rows: list[Record], summaries: list[Record]) -> Record:
-    images = draw(name, rows, [run["run"] for run in summaries], "svg")
+    images = draw(name, rows, summaries, "svg")
     return {
         "name": name,
         "table": TABLES[name],
