@@ -13,7 +13,7 @@ EXTRA_SECONDS ?= 0
 .PHONY: test lint gpu-check test-bf16 test-neon test-asan
 
 test:
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint:
 	$(PYTHON) -m ruff check .

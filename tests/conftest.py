@@ -18,6 +18,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# These files take longest. Started last, one of them would run on while the other worker has nothing left to do.
+SLOWEST = ("gpu/test_compile.py", "gpu/test_engine.py", "api/test_real_weights.py", "test_workers.py", "kernels/")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.removeprefix("tests/").startswith(SLOWEST))
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Other people's data and model files, which are not ours to ship."""
