@@ -76,12 +76,12 @@ def scoring_speed(engine: Engine, rounds: int) -> list[float]:
 
 
 def size_cost(engine: EngineClient, tokens: int) -> list[dict[str, Any]]:
-    runner, in_use = engine.runner, [0]
+    runner, launch_step, in_use = engine.runner, engine.core.launch, [0]  # Only `launch` keeps the runner alive.
     figures: list[dict[str, Any]] = []
 
     def launch(step: ScheduledStep) -> Callable[[], Floats]:
         in_use.append(runner.pool.in_use * runner.page_bytes)
-        return runner.launch(step)
+        return launch_step(step)
 
     engine.core.launch = launch
     for prompts, times in ((1, 1), (1, 10), (1, 1), (10, 1), (1, 1)):
