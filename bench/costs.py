@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from bench.peers.workers.protocol import TAU_GRID
 from bench.sweep import SAMPLES, TAUS
 from thermo_engine import Engine
 from thermo_engine.api.config import EngineConfig
@@ -61,14 +62,14 @@ def settings_cost(engine: EngineClient, pairs: int) -> dict[str, Any]:
 
 def scoring_speed(engine: Engine, rounds: int) -> list[float]:
     """`score` against a loop over `logits`, on 11 variants of 8 new pairs of 32 + 16 tokens. Both must agree."""
-    ratios, taus = [], np.linspace(0.9, 1.1, TAUS).tolist()
+    ratios = []
     for _ in range(rounds):
         prompts, replies = ([new_prompt()[:length] for _ in range(8)] for length in (32, 16))
         began = time.perf_counter()
-        scores = engine.score(prompts, replies, tau=taus)
+        scores = engine.score(prompts, replies, tau=TAU_GRID)
         scored = time.perf_counter()
         for prompt, reply, expected in zip(prompts, replies, scores, strict=True):
-            for tau, row in zip(taus, expected, strict=True):
+            for tau, row in zip(TAU_GRID, expected, strict=True):
                 logits = engine.logits(prompt + reply[:-1], tau=tau, start=len(prompt) - 1)[len(prompt) - 1 :]
                 np.testing.assert_allclose(logits.log_softmax(-1)[range(len(reply)), reply], row, atol=1e-3)
         ratios.append(round((time.perf_counter() - scored) / (scored - began), 2))

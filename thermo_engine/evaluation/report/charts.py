@@ -71,10 +71,6 @@ def can_draw(text: str) -> bool:
     return all(font.get_char_index(ord(char)) for char in text)
 
 
-def _colours(rows: list[Record]) -> dict[str, str]:
-    return {row["method"]: row["colour"] for row in rows}
-
-
 def _label(text: str, max_length: int = 24) -> str:
     """A user's text, made to fit. A legend would leave out a name that starts with an underscore."""
     text = "".join(filter(str.isprintable, text))
@@ -95,11 +91,12 @@ def _percent(rows: list[Record], key: str) -> Any:
 
 
 def _pass_curve(figure: Figure, rows: list[Record]) -> None:
-    axes, colours = figure.subplots(), _colours(rows)
+    axes = figure.subplots()
     for (method, points), line in zip(_grouped(rows, "method").items(), cycle(_LINES), strict=False):
+        colour = points[0]["colour"]
         ks, (value, low, high) = [point["k"] for point in points], _percent(points, "pass_at_k")
-        axes.plot(ks, value, marker=".", linestyle=line, color=colours[method], label=_label(method))
-        axes.fill_between(ks, low, high, color=colours[method], alpha=0.1, linewidth=0)
+        axes.plot(ks, value, marker=".", linestyle=line, color=colour, label=_label(method))
+        axes.fill_between(ks, low, high, color=colour, alpha=0.1, linewidth=0)
     axes.set(xscale="log", xlabel="K, the number of traces", ylabel="Pass@K (%), with 95% interval")
     ks = sorted({row["k"] for row in rows})
     ticks = [k for k in ks[:-1] if str(k)[0] in "125" and 1.3 * k < ks[-1]] + ks[-1:]
@@ -157,11 +154,11 @@ def _by_tau(figure: Figure, rows: list[Record]) -> None:
     down = -(-len(groups) // across)
     if len(groups) > 1:
         figure.set_size_inches(6.8, 2.5 * down)
-    colours, max_tokens = _colours(rows), max(1, *(row["tokens"] for row in rows))
+    max_tokens = max(1, *(row["tokens"] for row in rows))
     max_accuracy = max(1, np.nanmax(_percent(rows, "accuracy")))
     for place, ((method, level), points) in enumerate(groups.items(), 1):
         axes = figure.add_subplot(down, across, place)
-        _tau_panel(axes, points, colours[method], 1.05 * max_accuracy, 1.05 * max_tokens)
+        _tau_panel(axes, points, points[0]["colour"], 1.05 * max_accuracy, 1.05 * max_tokens)
         if level is not None:
             level = f", {'level ' if level.isdigit() else ''}{_label(level)} ({points[0]['problems']} problems)"
         axes.set_title(_label(method) + (level or ""))
@@ -186,13 +183,14 @@ def _tau_panel(axes: Any, rows: list[Record], colour: str, top: float, top_token
 
 
 def _early_stop(figure: Figure, rows: list[Record]) -> None:
-    axes, colours = figure.subplots(), _colours(rows)
+    axes = figure.subplots()
     for (method, points), line in zip(_grouped(rows, "method").items(), cycle(_LINES), strict=False):
+        colour = points[0]["colour"]
         tokens, (value, low, high) = [point["tokens"] for point in points], _percent(points, "accuracy")
-        axes.plot(tokens, value, linestyle=line, color=colours[method], label=_label(method))
-        axes.vlines(tokens, low, high, color=colours[method], linewidth=0.8, alpha=0.5)
+        axes.plot(tokens, value, linestyle=line, color=colour, label=_label(method))
+        axes.vlines(tokens, low, high, color=colour, linewidth=0.8, alpha=0.5)
         for point, accuracy in zip(points, value, strict=True):
-            axes.plot(point["tokens"], accuracy, _MARKERS[point["early_stop"]], color=colours[method])
+            axes.plot(point["tokens"], accuracy, _MARKERS[point["early_stop"]], color=colour)
     for early_stop, marker in _MARKERS.items():
         axes.plot([], [], marker, color="black", fillstyle="none", label=f"early stop: {early_stop}")
     axes.set(xlabel="Mean tokens per problem", ylabel="Accuracy of the vote (%), with 95% interval")
