@@ -15,6 +15,12 @@ def is_thinking(text: str, before: bool) -> bool:
     return before if opened == closed else opened > closed
 
 
+def _certain_length(text: str, *tags: str) -> int:
+    """How much of a growing text is certain: all but an end that may begin a tag, and the line breaks before that."""
+    begun = max(size for tag in tags for size in range(len(tag)) if text.endswith(tag[:size]))
+    return len(text[: len(text) - begun].rstrip("\n"))
+
+
 class AnswerFinder:
     """Finds where the answer starts in a growing reply: after the thinking, and after the white space that follows it.
 
@@ -70,8 +76,7 @@ class ThinkingSplitter:
             if closed:
                 thinking, self._state, self._after_tag = thinking.rstrip("\n"), "answer", True
             elif not last:
-                begun = max(size for size in range(len(THINK_CLOSE)) if thinking.endswith(THINK_CLOSE[:size]))
-                certain = len(thinking[: len(thinking) - begun].rstrip("\n"))
+                certain = _certain_length(thinking, THINK_CLOSE)
                 thinking, self._held = thinking[:certain], thinking[certain:]
         return thinking, self._trimmed(text)
 
@@ -96,8 +101,6 @@ class AnswerUnwrapper:
             certain += before.rstrip("\n") if tag == ANSWER_CLOSE else before
             self._after_tag = True
         rest = parts[-1].lstrip("\n") if self._after_tag else parts[-1]
-        tags = (ANSWER_OPEN, ANSWER_CLOSE)
-        begun = max(size for tag in tags for size in range(len(tag)) if rest.endswith(tag[:size]))
-        end = len(rest) if last else len(rest[: len(rest) - begun].rstrip("\n"))
+        end = len(rest) if last else _certain_length(rest, ANSWER_OPEN, ANSWER_CLOSE)
         self._after_tag, self._held = self._after_tag and not end, rest[end:]
         return certain + rest[:end]
