@@ -55,8 +55,21 @@ LAYOUTS = {
     ),
 }
 
+# The start of the hash that format version 1 stores for those rows. It covers the prompt, and a resume compares it.
+RELEASED_HASHES = {
+    "gsm8k": "6d003a34e394d8ab",
+    "math500": "39ffeb7c7c2b66a2",
+    "aime24": "a060d02f723c5d51",
+    "aime25": "f3f1d888b27534d7",
+    "hmmt": "3e944e36e921006b",
+    "gpqa": "c2f215dbdc708836",
+    "humaneval": "2ffe45b4a0b16164",
+}
+
 
 class Handler(BaseHTTPRequestHandler):
+    """Serves each data set's one row at its pinned place."""
+
     def do_GET(self):
         path = self.path.partition("?")[0].removeprefix("/datasets/")
         row = next((row for place, row, _ in LAYOUTS.values() if place == path), None)
@@ -102,6 +115,7 @@ def test_each_benchmark_loads_at_its_revision_then_from_the_cache_or_a_copy(hub,
         assert problem.gold == gold
     assert problem.prompt.startswith("```python\ndef f():" if name == "humaneval" else "Q?\n")
     assert ("code block" if name == "humaneval" else "\\boxed{}") in problem.prompt
+    assert loaded.sha256.startswith(RELEASED_HASHES[name])
     hub.failure = 503, b"", {}
     assert load_problems(name, seed=0) == loaded
     (tmp_path / "copy.jsonl").write_text(json.dumps(row))

@@ -62,8 +62,8 @@ BENCHMARKS = {
 
 # These are part of a run's data hash: rewording one stops earlier runs from resuming.
 INSTRUCTIONS = {
-    "math": "MissingTraces through the problem step by step, and end with your final answer in \\boxed{}.",
-    "choice": "MissingTraces through the question step by step, and end with the letter of your choice in \\boxed{}.",
+    "math": "Work through the problem step by step, and end with your final answer in \\boxed{}.",
+    "choice": "Work through the question step by step, and end with the letter of your choice in \\boxed{}.",
     "code": "Complete this Python function. Reply with the whole function in one code block.",
 }
 
