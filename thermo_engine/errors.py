@@ -102,6 +102,11 @@ class InputWarning(Message, UserWarning):
     """Input has one reading, which may not be the one meant. The command line prints it as one line."""
 
 
+def counted(number: int, noun: str) -> str:
+    """Such as `1 trace` or `1,100 traces`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def warn(message: str) -> None:
     warnings.warn(InputWarning(message), stacklevel=2)
 

@@ -48,6 +48,14 @@ def test_a_run_ends_with_its_report_and_a_repeat_makes_nothing(evaluate, monkeyp
     assert json.loads(out)["runs"][0]["settings"]["seed"] == 5
 
 
+def test_only_new_tokens_count_as_made(evaluate):
+    one = "-n", 1, "--limit", 1, "--methods", "ats", "--tau", 1, "--min-tokens", 3, "--seed", 0
+    assert "Made 1 trace, 3 tokens" in evaluate(*one, "--max-tokens", 3)[2]
+    err = evaluate(*one, "--max-tokens", 4)[2]
+    assert "Continuing 1 cut-off trace, and making 0 more" in err
+    assert "Made 1 trace, 1 token," in err
+
+
 def test_a_dry_run_counts_what_is_left_and_writes_nothing(evaluate, tiny, tmp_path):
     forecast = json.loads(evaluate("--max-tokens", 3, "--dtype", "float32", "--dry-run", "--json")[1])
     assert (forecast["traces"], forecast["traces_to_make"], forecast["most_tokens"]) == (1320, 1320, 3960)

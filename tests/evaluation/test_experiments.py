@@ -92,7 +92,7 @@ def test_a_method_may_be_added_but_not_changed(experiment):
         ({"methods": "absent.toml"}, "absent.toml"),
         ({"methods": "layerwise", "tau": [1, 1.1], "tau_gain": [20]}, "takes τ = 0.9"),
         ({"methods": "ats", "tau": [[1] * 5] * 7}, "shape"),
-        ({"offset": 4}, "skips all 4 problems"),
+        ({"offset": 4}, "leaves none of 4 problems"),
         ({"dtype": "bfloat16"}, "loaded already"),
         ({"problems": []}, "a list of rows"),
         ({"problems": ["What is 1 + 1?"]}, r"problems\[0\] is"),

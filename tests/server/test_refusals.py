@@ -33,6 +33,7 @@ def error_of(response):
         *[("tau", ["1" * 30_000, *["1"] * 4000]), ("tau", [1, True]), ("top_p", 10**400)],
         *[("min_tokens", 3), ("stop_token_ids", [400]), ("skip_special_tokens", False), ("tool_choice", "required")],
         *[("tau_until", "end"), ("tau_gain", [[1]]), ("tau_gate", -1), ("logit_bias", {"a": 1})],
+        ("max_completion_tokens", 2**40),
     ],
     ids=lambda value: repr(value)[:24],
 )

@@ -9,6 +9,7 @@ from thermo_engine.analysis.context import AnalysisContext
 from thermo_engine.analysis.judge import Judge
 from thermo_engine.analysis.records import varying
 from thermo_engine.api.options import Options
+from thermo_engine.errors import counted
 from thermo_engine.evaluation.analyses import Analysis
 from thermo_engine.evaluation.intervals import cells, mean_over_prompts
 from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
@@ -109,7 +110,7 @@ def analyze_cts(context: AnalysisContext) -> Analysis:
         kind="cts",
         settings=context.settings() | {"judge": judge.name if judge else None},
         summary=[
-            f"{len(found)} traces, of which {labels.count([])} have one step and so no score. {overall}",
+            f"{counted(len(found), 'trace')}, {labels.count([])} with one step and so no score. {overall}",
             method,
             *notes,
         ],

@@ -7,7 +7,7 @@ import numpy as np
 
 from thermo_engine.analysis.context import AnalysisContext
 from thermo_engine.api.options import ATTENTION_TOP
-from thermo_engine.errors import InputError, option
+from thermo_engine.errors import InputError, counted, option
 from thermo_engine.evaluation.analyses import Analysis
 from thermo_engine.evaluation.intervals import (
     FEWEST_PROBLEMS,
@@ -61,7 +61,8 @@ def analyze_entropy(context: AnalysisContext) -> Analysis:
     forking = _forking([piece for trace in traces for piece in trace["pieces"]], decoding)
 
     summary = [
-        f"{len(decoding):,} tokens of {len(traces)} traces. Attention entropy is over each head's top {top} weights."
+        f"{counted(len(decoding), 'token')} of {counted(len(traces), 'trace')}. "
+        f"Attention entropy is over each head's top {top} weights."
     ]
     if estimate.value is None or across is None:
         summary.append("The correlation is undefined, since one of the entropies does not vary.")

@@ -7,7 +7,7 @@ from typing import Any
 from thermo_engine.analysis.context import AnalysisContext
 from thermo_engine.analysis.judge import Judge
 from thermo_engine.analysis.records import TraceRecord, varying
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, counted
 from thermo_engine.evaluation.analyses import Analysis
 from thermo_engine.evaluation.intervals import cells, mean_over_prompts
 
@@ -69,7 +69,8 @@ def analyze_quality(context: AnalysisContext) -> Analysis:
 
     safe = safe_range(rows)
     summary = [
-        f"{len(found)} traces of {len({s.id for s in found})} prompts. Perplexity is the model's own, under τ = 1."
+        f"{counted(len(found), 'trace')} of {counted(len({s.id for s in found}), 'prompt')}. "
+        "Perplexity is the model's own, under τ = 1."
     ]
     summary += [verdicts.note if verdicts else "With no --judge there is no quality score, S(τ).", _advice(rows, safe)]
     return Analysis(

@@ -28,7 +28,7 @@ from thermo_engine.engine.runner import Runner, memory_advice
 from thermo_engine.engine.scheduler import Scheduler
 from thermo_engine.engine.selfcheck import require_sound_kernels
 from thermo_engine.engine.sequence import digest
-from thermo_engine.errors import InputError
+from thermo_engine.errors import InputError, counted
 from thermo_engine.kernels.selection import choose_backend, describe_gpu
 
 MAX_PROMPTS = 1_000_000  # Of one call, so that an endless iterator is refused.
@@ -146,7 +146,9 @@ class Engine:
             raise InputError("score takes a list of prompts and a list of replies; for one pair, give lists of one")
         client, by_id = self._client, _by_id(prompts)
         if len(replies := list(islice(replies, MAX_PROMPTS + 1))) != len(by_id):
-            raise InputError(f"there are {len(by_id):,} prompts and {len(replies):,} replies; give one for each")
+            raise InputError(
+                f"give one reply for each prompt, not {len(replies):,} for {counted(len(by_id), 'prompt')}"
+            )
         chosen = Options(**options, logprobs=True, ignore_eos=True, vote="none", task="text", speculate="off")
         jobs = [
             scoring_job(job, reply, client.checkpoint, client.capacity)

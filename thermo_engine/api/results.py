@@ -5,6 +5,7 @@ from html import escape
 from typing import Any
 
 from thermo_engine.engine.sequence import FinishReason
+from thermo_engine.errors import counted
 from thermo_engine.voting import Vote
 
 FORMAT_VERSION = 1
@@ -76,7 +77,8 @@ class Result:
 
     def __repr__(self) -> str:
         answer = f", answer={self.vote.answer!r}" if self.vote else ""
-        return f"<Result id={self.id!r}{answer}, {len(self.traces):,} traces, {self.usage.generated_tokens:,} tokens>"
+        size = f"{counted(len(self.traces), 'trace')}, {counted(self.usage.generated_tokens, 'token')}"
+        return f"<Result id={self.id!r}{answer}, {size}>"
 
     def _repr_html_(self) -> str:
         return _result_html(self)
@@ -103,7 +105,7 @@ _PLAIN = 'class="tex2jax_ignore mathjax_ignore"'
 
 def _result_html(result: Result) -> str:
     """The vote, and a row for each trace that opens to its text."""
-    heading = f"<b>No vote</b> on {len(result.traces):,} traces"
+    heading = f"<b>No vote</b> on {counted(len(result.traces), 'trace')}"
     if vote := result.vote:
         tally = ", ".join(f"{_text(pool.answer, 60)} ({pool.share:.0%})" for pool in vote.tally[:5])
         heading = f"<b>Answer: {_text(vote.answer or 'none', 200)}</b><br>{escape(vote.reason)}<br>{tally}"

@@ -12,6 +12,7 @@ from thermo_engine.api.results import Piece
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import PROMPT, SWEEP, VOTING, flag
 from thermo_engine.cli.terminal import print_json, print_warning, safe, sigterm_interrupts, stderr, stdout
+from thermo_engine.errors import counted
 from thermo_engine.evaluation.experiment import METHODS, Experiment
 from thermo_engine.evaluation.manifest import GradedTask
 from thermo_engine.voting.rules import NamedMethod
@@ -127,7 +128,7 @@ def _print_forecast(forecast: "Forecast", as_json: bool) -> None:
         print_json(forecast.to_dict())
         return
     stdout.print(
-        f"Traces:   {forecast.traces:,} ({forecast.problems:,} problems, each with "
+        f"Traces:   {forecast.traces:,} ({counted(forecast.problems, 'problem')}, each with "
         f"{forecast.traces // forecast.problems:,} over "
         f"{', '.join(forecast.methods)}); {forecast.traces_to_make:,} still to make\n"
         f"Tokens:   at most {forecast.token_limit:,}\n"
@@ -153,19 +154,25 @@ class EvalProgress:
         )
         self._task = self._bar.add_task("reading the first prompts")
         self._pause = _BAR_SECONDS if stderr.is_terminal else _LOG_SECONDS
-        self._total = self._ended = self._tokens = self._ended_tokens = 0
+        self._total = self._ended = self._tokens = self._ended_tokens = self._ended_kept = 0
         self._running: set[tuple[str, int]] = set()
+        self._kept: dict[tuple[str, int], int] = {}  # How many tokens each continued trace had before this run.
         self._began = self._shown = time.monotonic()
 
     def started(self, plan: "RunPlan", work: "list[MissingTraces]") -> None:
         manifest, wanted = plan.manifest, len(plan.ids) * len(plan.slots)
         self._total = sum(len(item.slots) for item in work)
         self._began = self._shown = time.monotonic()
+        self._kept = {
+            (item.job.id, index): len(reply) for item in work for index, reply in item.job.replies_so_far.items()
+        }
         headline = (
-            f"Making {self._total:,} of {wanted:,} traces" if work else f"All {wanted:,} traces are there already"
+            f"Making {self._total:,} of {counted(wanted, 'trace')}"
+            if work
+            else f"All {wanted:,} traces are there already"
         )
-        if continued := sum(len(item.job.replies_so_far) for item in work):
-            headline = f"Continuing {continued:,} traces that were cut off, and making {self._total - continued:,} more"
+        if continued := len(self._kept):
+            headline = f"Continuing {counted(continued, 'cut-off trace')}, and making {self._total - continued:,} more"
         stderr.print(
             safe(f"{headline} ({manifest.backend}, {manifest.dtype}, seed {manifest.settings['seed']})", "dim")
         )
@@ -178,6 +185,7 @@ class EvalProgress:
         if piece.trace:
             self._running.remove((piece.id, piece.index))
             self._ended, self._ended_tokens = self._ended + 1, self._ended_tokens + len(piece.trace.token_ids)
+            self._ended_kept += self._kept.get((piece.id, piece.index), 0)
         if (now := time.monotonic()) - self._shown >= self._pause:
             self._shown = now
             if stderr.is_terminal:
@@ -192,8 +200,8 @@ class EvalProgress:
         if self._bar.live.is_started:
             self._bar.stop()
         if self._ended:
-            seconds = time.monotonic() - self._began
-            made = f"Made {self._ended:,} traces, {self._ended_tokens:,} tokens, in {_duration(seconds)}"
+            seconds, tokens = time.monotonic() - self._began, self._ended_tokens - self._ended_kept
+            made = f"Made {counted(self._ended, 'trace')}, {counted(tokens, 'token')}, in {_duration(seconds)}"
             stderr.print(Text(made, "dim"))
 
     def _status(self, now: float) -> str:

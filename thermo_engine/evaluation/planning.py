@@ -21,7 +21,7 @@ from thermo_engine.api.sweeps import parse_taus
 from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.checkpoint.source import folder_hash
 from thermo_engine.checkpoint.weights import HEAD, tensor_shapes
-from thermo_engine.errors import InputError, option, warn, written_in_file
+from thermo_engine.errors import InputError, counted, option, warn, written_in_file
 from thermo_engine.evaluation.benchmarks import load_problems
 from thermo_engine.evaluation.experiment import METHODS, Experiment, Grid, parse_methods, variants_of
 from thermo_engine.evaluation.folder import CUT_OFF, RunFolder, StoredTrace, check_usable
@@ -148,7 +148,9 @@ def make_plan(experiment: Experiment) -> RunPlan:
 
     problems = _problems(experiment, earlier)
     if not (chosen := problems.problems[offset:][:limit]):
-        raise InputError(f"{option('offset', offset)} skips all {len(problems.problems):,} problems; lower it")
+        raise InputError(
+            f"{option('offset', offset)} leaves none of {counted(len(problems.problems), 'problem')}; lower it"
+        )
     checkpoint = experiment.checkpoint()
     manifest = _new_manifest(experiment, checkpoint, problems, chosen, methods, grid, earlier)
     n = manifest.n

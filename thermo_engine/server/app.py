@@ -117,7 +117,7 @@ class _Routes:
         try:
             return JSONResponse(await asyncio.to_thread(convert, body))
         except Exception as error:
-            raise as_api_error(error, kind.model_fields) from None
+            raise as_api_error(error, body) from None
         finally:
             self._open -= 1
 

@@ -7,7 +7,6 @@ import codecs
 import json
 import logging
 import re
-from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic_core
@@ -37,8 +36,8 @@ class ApiError(ThermoError):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
-def as_api_error(error: Exception, fields: Collection[str]) -> ApiError:
-    """What the client is told of an error. `fields` are those of the request's body."""
+def as_api_error(error: Exception, body: BaseModel) -> ApiError:
+    """What the client is told of an error in a request with this body."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, SlowReader):
@@ -46,7 +45,10 @@ def as_api_error(error: Exception, fields: Collection[str]) -> ApiError:
     if not isinstance(error, InputError):
         logging.getLogger("uvicorn.error").error("a request failed", exc_info=error)
         return ApiError(500, "the engine failed; the server's log has the cause")
+    fields = type(body).model_fields
     params = {name: name for name in fields} | ({"think": _THINK_FIELD} if "messages" in fields else {})
+    if "max_completion_tokens" in body.model_fields_set:
+        params["max_tokens"] = "max_completion_tokens"
 
     def as_field(keyword: str, value: OptionValue) -> str:
         if keyword == "raw":  # A client asks for no chat template by its choice of route.

@@ -120,7 +120,7 @@ class CompletionResponse(Response):
         except Exception as error:
             if completion.cancelled:  # Nobody is listening, and the engine may be closing.
                 return
-            api_error = as_api_error(error, type(completion.body).model_fields)
+            api_error = as_api_error(error, completion.body)
             self.status_code = api_error.status
             put(_event(api_error.to_dict()) if streaming else error_response(api_error))
         finally:

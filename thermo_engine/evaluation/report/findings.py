@@ -9,6 +9,7 @@ import numpy as np
 
 from thermo_engine.api.checks import brief
 from thermo_engine.api.options import SCHEDULE_OPTIONS
+from thermo_engine.errors import counted
 from thermo_engine.evaluation import intervals
 from thermo_engine.evaluation.intervals import FEWEST_PROBLEMS, NO_DIFFERENCE, Estimate, Scores, cells
 from thermo_engine.evaluation.report.outcomes import (
@@ -208,8 +209,8 @@ def describe(summary: Record) -> str:
     skipped = f" after the first {summary['offset']:,}" if summary["offset"] else ""
     schedule = "".join(f", {name} {brief(settings[name])}" for name in SCHEDULE_OPTIONS if name in settings)
     return (
-        f"{model} on {summary['benchmark']}: {summary['problems']:,} problems{skipped}, "
-        f"{summary['traces_per_method']:,} traces a problem for each method. "
+        f"{model} on {summary['benchmark']}: {counted(summary['problems'], 'problem')}{skipped}, "
+        f"{counted(summary['traces_per_method'], 'trace')} a problem for each method. "
         f"Seed {settings['seed']}, τ from {settings['tau_from']}{schedule}, at most {settings['max_tokens']:,} tokens, "
         f"{summary['backend']}, {summary['dtype']}."
         + (f" Code isolation: {' and '.join(summary['isolation'])}." if summary["isolation"] else "")
