@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from bench.peers.workers.protocol import TAU_GRID
-from bench.record import read_record, write_record
+from bench.results_file import read_record, write_record
 from thermo_engine import Engine
 from thermo_engine.answers import Equivalence, is_correct
 from thermo_engine.evaluation.benchmarks import load_problems

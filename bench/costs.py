@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from bench.peers.workers.protocol import TAU_GRID
-from bench.sweep import SAMPLES, TAUS
+from bench.peers.workers.protocol import SAMPLES, TAU_GRID, TAUS
 from thermo_engine import Engine
 from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.engine import EngineClient

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bench.recorded import Problems, read_problems
+from bench.recorded_traces import Problems, read_problems
 from thermo_engine.engine.drafter import MAX_DRAFTS
 from thermo_engine.kernels import _cpu
 

@@ -20,7 +20,8 @@ import transformers
 import triton.testing
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bench.sweep import SAMPLES, TAUS, Run, run_engine, run_transformers
+from bench.peers.workers import with_transformers
+from bench.peers.workers.protocol import SAMPLES, TAU_GRID, TAUS, TEMPERATURE, TOP_P
 from thermo_engine import Engine
 from thermo_engine.checkpoint import open_checkpoint
 from thermo_engine.checkpoint.families import find_known
@@ -30,6 +31,25 @@ from thermo_engine.kernels.selection import choose_backend
 from thermo_engine.kernels.step import NOT_FORCED, Rows, SamplingBatch, SlotArrays
 
 Figures = dict[str, float | str]
+Run = Callable[[list[int], int], int]  # From a prompt and a length to the number of tokens generated.
+
+
+def run_engine(engine: Engine, prompt: list[int], new_tokens: int, **more: Any) -> int:
+    """The paper's sweep as one call."""
+    options: dict[str, Any] = {
+        "tau": TAU_GRID,
+        "n": SAMPLES,
+        "temperature": TEMPERATURE,
+        "top_p": TOP_P,
+        "vote": "none",
+        "seed": 0,
+    }
+    return engine.generate(prompt, max_tokens=new_tokens, ignore_eos=True, **options | more).usage.generated_tokens
+
+
+def run_transformers(model: Any, prompt: list[int], new_tokens: int) -> int:
+    """At τ = 1 in one batch, which is its best case."""
+    return sum(with_transformers.generate(model, prompt, TAUS * SAMPLES, new_tokens))
 
 
 @dataclass

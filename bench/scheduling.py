@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import cast, get_args
 
 from bench.drafting import replay_drafter
-from bench.recorded import read_problems
+from bench.peers.workers.protocol import TAU_GRID
+from bench.recorded_traces import read_problems
 from bench.simulation import Device, Recording, SimulatedEngine, Totals
-from bench.voting import GRID
 from thermo_engine.answers import Equivalence
 from thermo_engine.checkpoint import Checkpoint, open_checkpoint
 from thermo_engine.engine.costs import CostModel
@@ -28,7 +28,7 @@ from thermo_engine.readers import read_rows
 from thermo_engine.voting import EarlyStop, VoteRule, VoteTracker
 
 MODEL, SAMPLES, PROMPT_TOKENS = "Qwen3-1.7B", 10, 128
-TAUS = [tau for tau in GRID for _ in range(SAMPLES)]
+TAUS = [tau for tau in TAU_GRID for _ in range(SAMPLES)]
 CARDS = {24: (900e9, 110e12), 80: (3000e9, 550e12)}  # By GiB: bytes and floating-point operations a second.
 FLOORS = (0.03, 0.05, 0.08, 0.12, 0.2, 0.3)
 HOST_SECONDS = 0.5e-3  # Of a step with drafts.
@@ -91,9 +91,11 @@ def simulate(
     tokens = replayed = 0
     longest = max(length for call in calls for recording in call for length, _ in recording)
     for call in calls:
-        results = engine.generate(call, prompt_tokens, tau=GRID, n=SAMPLES, max_tokens=longest, early_stop=early_stop)
+        results = engine.generate(
+            call, prompt_tokens, tau=TAU_GRID, n=SAMPLES, max_tokens=longest, early_stop=early_stop
+        )
         for recording, result in zip(call, results, strict=True):
-            tracker = VoteTracker(TAUS, [*range(SAMPLES)] * len(GRID), VoteRule(), equivalence, early_stop)
+            tracker = VoteTracker(TAUS, [*range(SAMPLES)] * len(TAU_GRID), VoteRule(), equivalence, early_stop)
             used = tracker.replay({index: answer for index, (_, answer) in enumerate(recording)})
             tokens += sum(length for length, _ in recording)
             replayed += sum(recording[index][0] for index in used)

@@ -16,8 +16,8 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download
 
-from bench.peers.workloads import SMOLLM, WORKLOADS, Workload, label_of, name_of
-from bench.recorded import read_siblings
+from bench.peers.workloads import SMOLLM, WORKLOADS, Workload, name_for
+from bench.recorded_traces import read_siblings
 from bench.replay import replay
 from thermo_engine import Engine, Result
 from thermo_engine.engine.batch import ScheduledStep
@@ -25,8 +25,9 @@ from thermo_engine.kernels.machine import cpu_name
 from thermo_engine.readers import read_prompts
 
 QWEN_VOCAB = 151_936
-L1_TRACES, L1_GIVEN, L1_NEW = 4, 4096, 512
-SHORT = ("W1", "W2", "W3", "W4", "W5")
+SIBLINGS, GIVEN_TOKENS, TIMED_TOKENS = 4, 4096, 512  # Of `recorded-siblings`.
+SHORT = ("sweep", "large-vocabulary", "long-prompt", "one-trace", "long-traces")
+ALIASES = {"L1": "recorded-siblings"}  # Besides the labels of the short workloads.
 
 Run = Callable[[int, Any], tuple[float, list[Result]]]  # From a round's number and `speculate` to seconds and results.
 
@@ -106,33 +107,33 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
             if name == "no-repeats":
                 unique = replayed(engine, lambda at: [random.Random(at).sample(range(2, QWEN_VOCAB - 1), 256)], 16)
                 return compare(unique, 2 * args.rounds)
-            problems = read_siblings(args.traces, args.rounds, L1_TRACES, L1_GIVEN + L1_NEW)
-            cut = [[trace[: L1_GIVEN + L1_NEW] for trace in siblings] for siblings in problems]
-            return compare(replayed(engine, cut.__getitem__, L1_GIVEN), args.rounds)
+            problems = read_siblings(args.traces, args.rounds, SIBLINGS, GIVEN_TOKENS + TIMED_TOKENS)
+            cut = [[trace[: GIVEN_TOKENS + TIMED_TOKENS] for trace in siblings] for siblings in problems]
+            return compare(replayed(engine, cut.__getitem__, GIVEN_TOKENS), args.rounds)
 
 
 def main() -> None:
-    names = ["L1", "question", "no-repeats", *SHORT]
+    names = ["recorded-siblings", "question", "no-repeats", *SHORT]
     parser = argparse.ArgumentParser("python -m bench.speculation", description=__doc__)
     parser.add_argument(
         "--workloads",
         nargs="+",
-        type=label_of,
+        type=lambda text: ALIASES.get(text) or name_for(text),
         choices=names,
         default=names,
         metavar="NAME",
-        help=", ".join(map(name_of, names)),
+        help=", ".join(names),
     )
     parser.add_argument("--traces", type=Path, help="for recorded-siblings: recorded token ids, as for bench.drafting")
     parser.add_argument("--questions", type=Path, help="for question: a file of prompts, such as GSM8K's")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    for name, flag in ("L1", "traces"), ("question", "questions"):
+    for name, flag in ("recorded-siblings", "traces"), ("question", "questions"):
         if name in args.workloads and getattr(args, flag) is None:
-            parser.error(f"{name_of(name)} needs --{flag}; give it, or choose other --workloads")
+            parser.error(f"{name} needs --{flag}; give it, or choose other --workloads")
     for name in args.workloads:
-        print(json.dumps({"workload": name_of(name), "cpu": cpu_name(), **measure(name, args)}), flush=True)
+        print(json.dumps({"workload": name, "cpu": cpu_name(), **measure(name, args)}), flush=True)
 
 
 if __name__ == "__main__":

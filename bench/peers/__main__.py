@@ -23,8 +23,8 @@ from bench.peers.processes import PeerProcesses
 from bench.peers.results import Results
 from bench.peers.table import markdown
 from bench.peers.workers.protocol import Replies
-from bench.peers.workloads import CPU_WORKLOADS, GPU_WORKLOADS, START, WORKLOADS, label_of, name_of
-from bench.recorded import read_siblings
+from bench.peers.workloads import CPU_WORKLOADS, GPU_WORKLOADS, START, WORKLOADS, name_for
+from bench.recorded_traces import read_siblings
 from thermo_engine.kernels.machine import cpu_name, unusable_gpu, usable_cores
 
 GPU_SECONDS = 460  # With the start of this process and the report, a run on a GPU then ends within eight minutes.
@@ -118,7 +118,7 @@ def _chosen_workloads(args: argparse.Namespace) -> list[str]:
     sources = [WORKLOADS[name].peers_from for name in names if name != START]
     names += [name for name in sources if name and name not in names]
     if args.command == "run" and not args.traces and (replays := _replays(names)):
-        problem = f"there are no recorded traces for {' and '.join(map(name_of, replays))}; give --traces FILE"
+        problem = f"there are no recorded traces for {' and '.join(replays)}; give --traces FILE"
         if args.workloads:
             raise SystemExit(problem)
         print(f"Some workloads are left out: {problem}", file=sys.stderr)
@@ -138,9 +138,9 @@ def _program(text: str) -> Path:
 
 def _some_of(choices: Iterable[str]) -> Callable[[str], list[str]]:
     def names(text: str) -> list[str]:
-        chosen = [label_of(each) for each in text.split(",")]
+        chosen = [name_for(each) for each in text.split(",")]
         if unknown := sorted(set(chosen) - set(choices)):
-            raise argparse.ArgumentTypeError(f"{', '.join(unknown)}: choose from {', '.join(map(name_of, choices))}")
+            raise argparse.ArgumentTypeError(f"{', '.join(unknown)}: choose from {', '.join(choices)}")
         return chosen
 
     return names
@@ -152,9 +152,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m bench.peers", description=__doc__)
     parser.add_argument("command", choices=commands)
     parser.add_argument("--peers", type=_some_of(peers), help=f"{','.join(peers)} (default all; on a GPU, vllm)")
-    parser.add_argument(
-        "--workloads", type=_some_of(workloads), help=f"{', '.join(map(name_of, workloads))} (default the device's)"
-    )
+    parser.add_argument("--workloads", type=_some_of(workloads), help=f"{', '.join(workloads)} (default the device's)")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
         "--limit", type=float, default=120, help="stop a peer that will need more seconds (default %(default)s)"

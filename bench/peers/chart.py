@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from bench.peers.peer import ENGINE
 from bench.peers.results import Entry, Results
-from bench.peers.workloads import Workload, name_of
+from bench.peers.workloads import Workload
 
 _OURS, _THEIRS, _COLUMNS = "#d1495b", "#7d8fa3", 3
 
@@ -19,7 +19,7 @@ def draw(results: Results, path: Path) -> None:
     columns = min(len(measured), _COLUMNS)
     rows = -(-len(measured) // columns)
     figure = Figure(figsize=(max(4 * columns, 8), 2.3 * rows + 0.8), layout="constrained")
-    for place, workload in enumerate(sorted(measured, key=lambda each: (each.same_job, each.name)), 1):
+    for place, workload in enumerate(sorted(measured, key=lambda each: (each.same_job, each.label)), 1):
         _panel(figure.add_subplot(rows, columns, place), workload, results.compared(workload.name))
     conditions = results.conditions
     figure.suptitle(f"Generated tokens per second on {conditions['processor']}, {conditions['threads']} threads")
@@ -42,7 +42,7 @@ def _panel(axes: Axes, workload: Workload, entries: dict[str, Entry]) -> None:
             label = f"{speed:,.0f}{' (once)' * (len(speeds) == 1)}" if speeds else f"under {speed:,.0f}"
         axes.annotate(label, (end, place), (4, 0), textcoords="offset points", va="center", fontsize=9)
     kind = "same job" if workload.same_job else "same work"
-    axes.set_title(f"{name_of(workload.name)}, {kind}:\n{workload.title}", fontsize=10, loc="left")
+    axes.set_title(f"{workload.name}, {kind}:\n{workload.title}", fontsize=10, loc="left")
     axes.set_yticks(range(len(entries)), list(entries), fontsize=9)
     axes.set(xticks=[], xlim=(0, axes.get_xlim()[1] * 1.25), ylim=(len(entries) - 0.5, -0.5))
     axes.spines[["top", "right", "bottom"]].set_visible(False)

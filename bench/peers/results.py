@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from bench.peers.peer import ENGINE
-from bench.peers.workloads import WORKLOADS, Workload
-from bench.record import read_record, write_record
+from bench.peers.workloads import WORKLOADS, Workload, name_for
+from bench.results_file import read_record, write_record
 
 
 @dataclass
@@ -31,17 +31,20 @@ class Entry:
 
 
 class Results:
-    """The entries of one results file, by workload and then by peer."""
+    """The entries of one results file, by the workload's name and then by peer.
+
+    The file itself knows a workload by its label. One that it holds keeps the definition that it was measured with.
+    """
 
     def __init__(self, path: Path, conditions: dict[str, Any] | None = None) -> None:
         self.path, self._record = path, read_record(path, conditions)
         self.conditions: dict[str, Any] = self._record["conditions"]
         self.versions: dict[str, dict[str, str]] = self._record.setdefault("versions", {})
-        stored = self._record.get("workloads", {})
-        self.workloads = WORKLOADS | {name: Workload(**fields) for name, fields in stored.items()}
+        stored = map(_from_stored, self._record.get("workloads", {}).values())
+        self.workloads = WORKLOADS | {workload.name: workload for workload in stored}
         self.entries = {
-            workload: {name: Entry(**fields) for name, fields in entries.items()}
-            for workload, entries in self._record.get("entries", {}).items()
+            name_for(label): {peer: Entry(**fields) for peer, fields in entries.items()}
+            for label, entries in self._record.get("entries", {}).items()
         }
 
     def entry(self, workload: str, peer: str) -> Entry:
@@ -53,7 +56,24 @@ class Results:
         shared = self.entries.get(source, {}) if source else {}
         return self.entries.get(name, {}) | {peer: entry for peer, entry in shared.items() if peer != ENGINE}
 
+    def label(self, name: str) -> str:
+        """`start` is no `Workload`, and is its own label."""
+        return self.workloads[name].label if name in self.workloads else name
+
     def save(self) -> None:
-        workloads = {name: asdict(workload) for name, workload in self.workloads.items() if name in self.entries}
-        entries = {key: {name: asdict(entry) for name, entry in each.items()} for key, each in self.entries.items()}
+        workloads = {each.label: self._to_stored(each) for each in self.workloads.values() if each.name in self.entries}
+        entries = {
+            self.label(name): {peer: asdict(entry) for peer, entry in each.items()}
+            for name, each in self.entries.items()
+        }
         write_record(self.path, self._record | {"workloads": workloads, "entries": entries})
+
+    def _to_stored(self, workload: Workload) -> dict[str, Any]:
+        fields = asdict(workload)
+        label, source = fields.pop("label"), workload.peers_from
+        return fields | {"name": label, "peers_from": source and self.label(source)}
+
+
+def _from_stored(fields: dict[str, Any]) -> Workload:
+    label, source = fields["name"], fields.get("peers_from")
+    return Workload(**fields | {"name": name_for(label), "label": label, "peers_from": source and name_for(source)})

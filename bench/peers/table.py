@@ -7,7 +7,7 @@ from bench.peers.measuring import describe
 from bench.peers.peer import ENGINE
 from bench.peers.results import Entry, Results
 from bench.peers.workers.protocol import TOP_P_SHARE
-from bench.peers.workloads import FASTEST, START, START_TARGET, name_of
+from bench.peers.workloads import FASTEST, START, START_TARGET
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ def markdown(results: Results) -> str:
     conditions = results.conditions
     cache = f", {conditions['kv_cache'] / 2**30:g} GiB of KV cache for each" if "kv_cache" in conditions else ""
     lines = [f"{conditions['processor']}, {conditions['threads']} threads{cache}.", ""]
-    lines += _table(["Workload", "Against", "Ratio", "Target", "Verdict"], [*map(_ratio_row, ratios(results))])
+    ratio_rows = [_ratio_row(results, ratio) for ratio in ratios(results)]
+    lines += _table(["Workload", "Against", "Ratio", "Target", "Verdict"], ratio_rows)
     for same_job, title in (False, "Same work"), (True, "Same job"):
         rows = []
         for workload in results.workloads.values():
@@ -61,7 +62,9 @@ def markdown(results: Results) -> str:
                         setting = "speculate off" if workload.speculate == "off" else "defaults"
                     if share := entry.notes.get(TOP_P_SHARE):
                         setting += f"; top-p takes {share:.0%} of its time"
-                    rows.append([_titled(workload.name), name, _figure(entry, workload.tokens), setting, *load])
+                    rows.append(
+                        [_titled(results, workload.name), name, _figure(entry, workload.tokens), setting, *load]
+                    )
         header = [
             title,
             "Engine",
@@ -76,14 +79,15 @@ def markdown(results: Results) -> str:
     return "\n".join(lines + _table(["Engine", "Versions"], versions))
 
 
-def _ratio_row(ratio: Ratio) -> list[str]:
+def _ratio_row(results: Results, ratio: Ratio) -> list[str]:
     against = f"{FASTEST}, {ratio.peer}" if ratio.against == FASTEST and ratio.peer else ratio.against
     value = "none" if ratio.value is None else f"{'over ' * ratio.at_least}{ratio.value:.2f}×"
-    return [_titled(ratio.workload), against, value, f"{ratio.target:g}×", ratio.verdict]
+    return [_titled(results, ratio.workload), against, value, f"{ratio.target:g}×", ratio.verdict]
 
 
-def _titled(label: str) -> str:
-    return label if name_of(label) == label else f"{name_of(label)} ({label})"
+def _titled(results: Results, name: str) -> str:
+    label = results.label(name)
+    return name if label == name else f"{name} ({label})"
 
 
 def _figure(entry: Entry, tokens: int | None) -> str:

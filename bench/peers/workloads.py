@@ -12,33 +12,6 @@ START = "start"  # Not a Workload: the time from starting a process to its first
 START_TARGET = ("transformers", 1.0)
 _ORDINARY_TOKENS = range(100, 10_000)
 
-# Commands and reports use the names. A results file is keyed by the short labels, which the commands take as aliases.
-NAMES = {
-    "W1": "sweep",
-    "W1-job": "sweep-by-tau",
-    "W2": "large-vocabulary",
-    "W3": "long-prompt",
-    "W4": "one-trace",
-    "W5": "long-traces",
-    "L1": "recorded-siblings",
-    "L2": "long-context",
-    "G1": "gpu-sweep",
-    "G1-1100": "gpu-sweep-1100",
-    "G2": "gpu-long-traces",
-    "G2-auto": "gpu-long-traces-drafted",
-    "G3": "gpu-one-trace",
-    "G4": "gpu-sweep-by-tau",
-}
-
-
-def name_of(label: str) -> str:
-    return NAMES.get(label, label)
-
-
-def label_of(name_or_label: str) -> str:
-    return next((label for label, name in NAMES.items() if name == name_or_label), name_or_label)
-
-
 # A sweep samples one prompt many times. Decode gives each trace its own prompt, and leaves the prefill off the clock.
 # A replay makes traces as long as recorded ones.
 Kind = Literal["sweep", "decode", "replay"]
@@ -48,7 +21,8 @@ Kind = Literal["sweep", "decode", "replay"]
 class Workload:
     """One job that every engine is timed on. The results file stores these fields."""
 
-    name: str  # Its short label.
+    name: str
+    label: str  # It keys the results file, and `--workloads` takes it as an alias.
     title: str
     model: str
     prompt_tokens: int
@@ -60,7 +34,7 @@ class Workload:
     kind: Kind = "sweep"
     prompts: int = 1
     speculate: str = "auto"  # thermo-engine's option.
-    peers_from: str | None = None  # Another workload that is the same for the peers, so that they run it only once.
+    peers_from: str | None = None  # The name of a workload that is the same for the peers, who run it only once.
     recorded_tokens: int | None = None  # In a replay, once its traces have been read.
 
     @property
@@ -93,26 +67,58 @@ class Workload:
         return replace(order, replies=[[reply[: self.new_tokens] for reply in siblings] for siblings in replies])
 
 
-_L2 = Workload("L2", "long prompts, decode only", SMOLLM, 4096, 8, 256, 16, {FASTEST: 2})
-_G2 = Workload("G2", "long traces", GPU_MODEL, 128, 64, 8192, 2, {"vllm": 1}, kind="replay", prompts=4, speculate="off")
-
 # Those of one model are together, so that it is loaded once.
-CPU_WORKLOADS = (
-    Workload("W1", "the paper's sweep", SMOLLM, 128, 110, 128, 8, {FASTEST: 1.5, "vllm": 2}),
-    Workload("W1-job", "the sweep, one τ at a time", SMOLLM, 128, 110, 128, 16, {FASTEST: 3}, same_job=True),
-    Workload("W3", "a long shared prompt", SMOLLM, 2048, 110, 64, 2, {FASTEST: 2.5}),
-    Workload("W4", "one trace", SMOLLM, 128, 1, 128, 32, {"llama.cpp": 1}),
-    Workload("W5", "long traces", SMOLLM, 128, 22, 1024, 32, {FASTEST: 1.5}),
-    replace(_L2, kind="decode", prompts=_L2.traces, speculate="off"),
-    Workload("W2", "Qwen3-0.6B's shape", QWEN, 128, 110, 32, 2, {FASTEST: 1.5, "vllm": 2}),
+_ON_CPU = (
+    Workload("sweep", "W1", "the paper's sweep", SMOLLM, 128, 110, 128, 8, {FASTEST: 1.5, "vllm": 2}),
+    Workload(
+        "sweep-by-tau", "W1-job", "the sweep, one τ at a time", SMOLLM, 128, 110, 128, 16, {FASTEST: 3}, same_job=True
+    ),
+    Workload("long-prompt", "W3", "a long shared prompt", SMOLLM, 2048, 110, 64, 2, {FASTEST: 2.5}),
+    Workload("one-trace", "W4", "one trace", SMOLLM, 128, 1, 128, 32, {"llama.cpp": 1}),
+    Workload("long-traces", "W5", "long traces", SMOLLM, 128, 22, 1024, 32, {FASTEST: 1.5}),
+    Workload(
+        "long-context",
+        "L2",
+        "long prompts, decode only",
+        SMOLLM,
+        4096,
+        8,
+        256,
+        16,
+        {FASTEST: 2},
+        kind="decode",
+        prompts=8,
+    ),
+    Workload("large-vocabulary", "W2", "Qwen3-0.6B's shape", QWEN, 128, 110, 32, 2, {FASTEST: 1.5, "vllm": 2}),
+)
+# A reply to a random prompt can repeat itself, so accepted drafts would flatter us against peers that do not speculate.
+CPU_WORKLOADS = tuple(replace(workload, speculate="off") for workload in _ON_CPU)
+
+_LONG_REPLAY = Workload(
+    "gpu-long-traces", "G2", "long traces", GPU_MODEL, 128, 64, 8192, 2, {"vllm": 1}, kind="replay", prompts=4
 )
 # The short ones come first, so that they are saved even if the time runs out.
 GPU_WORKLOADS = (
-    Workload("G1", "the paper's sweep", GPU_MODEL, 128, 110, 128, 8, {"vllm": 1.5}),
-    Workload("G1-1100", "ten times the sweep", GPU_MODEL, 128, 1100, 128, 8, {"vllm": 1.5}),
-    Workload("G3", "one trace", GPU_MODEL, 128, 1, 512, 32, {"vllm": 1}),
-    Workload("G4", "the sweep, one τ at a time", GPU_MODEL, 128, 110, 512, 16, {"vllm": 5}, same_job=True),
-    _G2,
-    replace(_G2, name="G2-auto", title="with speculation", targets={"vllm": 1.8}, speculate="auto", peers_from="G2"),
+    Workload("gpu-sweep", "G1", "the paper's sweep", GPU_MODEL, 128, 110, 128, 8, {"vllm": 1.5}),
+    Workload("gpu-sweep-1100", "G1-1100", "ten times the sweep", GPU_MODEL, 128, 1100, 128, 8, {"vllm": 1.5}),
+    Workload("gpu-one-trace", "G3", "one trace", GPU_MODEL, 128, 1, 512, 32, {"vllm": 1}),
+    Workload(
+        "gpu-sweep-by-tau", "G4", "the sweep, one τ at a time", GPU_MODEL, 128, 110, 512, 16, {"vllm": 5}, same_job=True
+    ),
+    replace(_LONG_REPLAY, speculate="off"),
+    replace(
+        _LONG_REPLAY,
+        name="gpu-long-traces-drafted",
+        label="G2-auto",
+        title="with speculation",
+        targets={"vllm": 1.8},
+        speculate="auto",
+        peers_from=_LONG_REPLAY.name,
+    ),
 )
 WORKLOADS = {workload.name: workload for workload in (*CPU_WORKLOADS, *GPU_WORKLOADS)}
+
+
+def name_for(label: str) -> str:
+    """The name of the workload with this label. Any other text, such as a name, is returned as it is."""
+    return next((workload.name for workload in WORKLOADS.values() if workload.label == label), label)

@@ -28,7 +28,7 @@ def test_a_sibling_that_is_behind_is_drafted_from_the_one_ahead_in_its_own_probl
 
 
 def test_vllms_rule_on_a_worked_example():
-    # After 1 2 3 4 1 2, it finds "1 2" and drafts 3 4 1. The first two stand, and 9 is drawn: 7 steps and 10 rows.
+    # After 1 2 3 4 1 2, it finds "1 2" and drafts 3 4 1. Two are accepted, and 9 is drawn: 7 steps and 10 rows.
     assert drafting.replay_vllm([[[1, 2, 3, 4, 1, 2, 3, 4, 9]]], 2, 5, 3) == pytest.approx((9 / 7, 10 / 7))
 
 

@@ -58,14 +58,24 @@ def test_each_engine_has_the_gpu_in_turn_with_the_same_cache(race, tmp_path):
     assert gpu_takers(tmp_path) == [f"{name} {56 * GIB}" for name in ("ours", "vllm", "vllm")]
 
     targets = {ratio.workload: ratio.target for ratio in ratios(results) if ratio.value}
-    assert targets == {"G1": 1.5, "G1-1100": 1.5, "G3": 1, "G4": 5, "G2": 1, "G2-auto": 1.8}
-    assert results.workloads["G2"].tokens == 8192 + sum(range(1, 16)) + 3 * 16 * 2000
-    assert list(results.entries["G2-auto"]) == [ENGINE]
-    assert [len(results.entries[name][ENGINE].seconds) for name in ("G1", "G2")] == [3, 1]
+    assert targets == {
+        "gpu-sweep": 1.5,
+        "gpu-sweep-1100": 1.5,
+        "gpu-one-trace": 1,
+        "gpu-sweep-by-tau": 5,
+        "gpu-long-traces": 1,
+        "gpu-long-traces-drafted": 1.8,
+    }
+    assert results.workloads["gpu-long-traces"].tokens == 8192 + sum(range(1, 16)) + 3 * 16 * 2000
+    assert list(results.entries["gpu-long-traces-drafted"]) == [ENGINE]
+    assert [len(results.entries[name][ENGINE].seconds) for name in ("gpu-sweep", "gpu-long-traces")] == [3, 1]
     setup = {"attention": "FLASH_ATTN 3", "sampler": "native", "graphs captured": "51", "KV tokens": "524288"}
-    assert results.entries["G1"]["vllm"].details == setup | {"graph mode": "FULL_AND_PIECEWISE"}
-    assert results.entries["G4"]["vllm"].details == setup | {"graph mode": "PIECEWISE"}
+    assert results.entries["gpu-sweep"]["vllm"].details == setup | {"graph mode": "FULL_AND_PIECEWISE"}
+    assert results.entries["gpu-sweep-by-tau"]["vllm"].details == setup | {"graph mode": "PIECEWISE"}
     assert "attention FLASH_ATTN 3, sampler native, graph mode PIECEWISE" in (tmp_path / "race.md").read_text()
+    stored = json.loads((tmp_path / "race.json").read_bytes())
+    assert set(stored["entries"]) == set(stored["workloads"]) == {"G1", "G1-1100", "G2", "G2-auto", "G3", "G4"}
+    assert [stored["workloads"]["G2-auto"][key] for key in ("name", "peers_from")] == ["G2-auto", "G2"]
 
     assert race("--traces", traces)[0] == 0
     assert len(gpu_takers(tmp_path)) == 3
@@ -80,8 +90,8 @@ def test_each_engine_has_the_gpu_in_turn_with_the_same_cache(race, tmp_path):
 )
 def test_the_run_fails_unless_tau_acts_in_decode_under_graphs(race, monkeypatch, mode, error):
     monkeypatch.setenv("FORCED_GRAPH_MODE", mode)
-    status, results = race("--workloads", "G4")
-    entry = results.entries["G4"]["vllm"]
+    status, results = race("--workloads", "gpu-sweep-by-tau")
+    entry = results.entries["gpu-sweep-by-tau"]["vllm"]
     assert (status, entry.seconds) == (1, [])
     assert error in entry.error
 
@@ -89,7 +99,7 @@ def test_the_run_fails_unless_tau_acts_in_decode_under_graphs(race, monkeypatch,
 def test_an_engine_that_hangs_leaves_the_other_its_time_and_the_next_run_goes_on(race, monkeypatch):
     monkeypatch.setenv("STAND_IN_DTYPE", "hangs")
     began = time.monotonic()
-    status, results = race("--workloads", "G1,G3", "--total-limit", 10)
+    status, results = race("--workloads", "gpu-sweep,gpu-one-trace", "--total-limit", 10)
     assert time.monotonic() - began < 12
     assert status == 1
     for entries in results.entries.values():
@@ -98,14 +108,14 @@ def test_an_engine_that_hangs_leaves_the_other_its_time_and_the_next_run_goes_on
         assert len(entries["vllm"].seconds) == 3
 
     monkeypatch.delenv("STAND_IN_DTYPE")
-    status, later = race("--workloads", "gpu-sweep,gpu-one-trace")  # The same two, by name.
-    assert (status, later.entries["G1"]["vllm"]) == (0, results.entries["G1"]["vllm"])
+    status, later = race("--workloads", "G1,G3")  # The same two, by their labels.
+    assert (status, later.entries["gpu-sweep"]["vllm"]) == (0, results.entries["gpu-sweep"]["vllm"])
 
 
 def test_a_load_that_fails_is_tried_once(race, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("FORCED_GRAPH_MODE", "NONE")
     status, results = race()
-    assert (status, list(results.entries)) == (1, ["G1", "G1-1100", "G3", "G4"])
+    assert (status, list(results.entries)) == (1, ["gpu-sweep", "gpu-sweep-1100", "gpu-one-trace", "gpu-sweep-by-tau"])
     assert len(gpu_takers(tmp_path)) == 3
     assert (
         "left out: there are no recorded traces for gpu-long-traces and gpu-long-traces-drafted"
@@ -135,4 +145,4 @@ def test_what_is_missing_is_named(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match=r"^--device cuda: "):
         command.main(["run", "--device", "cuda", "--out", str(tmp_path / "race.json")])
     with pytest.raises(SystemExit, match="give --traces"):
-        command.main(["run", "--device", "cuda", "--workloads", "G2-auto"])
+        command.main(["run", "--device", "cuda", "--workloads", "gpu-long-traces-drafted"])

@@ -1,5 +1,6 @@
 """The peer benchmark's own logic, on workers that report made-up times."""
 
+import json
 import math
 import shutil
 import sys
@@ -18,13 +19,15 @@ from bench.peers.processes import PeerProcesses, Process
 from bench.peers.results import Entry, Results
 from bench.peers.table import markdown, ratios
 from bench.peers.workers.protocol import TAU_GRID, DecodeClock, Order, Pace, run_one_tau
-from bench.peers.workloads import FASTEST, WORKLOADS, Workload
+from bench.peers.workloads import CPU_WORKLOADS, FASTEST, WORKLOADS, Workload
 
 CONDITIONS = {"processor": "Abacus", "threads": 1}
-SMALL = Workload("W", "small", "owner/model", 8, 2, 5, 1, {FASTEST: 1.5})
+SMALL = Workload("W", "W", "small", "owner/model", 8, 2, 5, 1, {FASTEST: 1.5})
 
 
 class StandIns(PeerProcesses):
+    """Starts the worker of made-up times in place of every engine."""
+
     def _command(self, peer, module):
         return [sys.executable, "-m", "tests.bench.stand_in"]
 
@@ -65,7 +68,11 @@ def test_a_setting_is_reused_only_at_the_same_batch_size(tmp_path):
     (tmp_path / "weights/model").mkdir(parents=True)
     results = Results(tmp_path / "results.json", CONDITIONS)
     peer = Peer("peer", "", (({"dtype": "4"}, {"dtype": "2"}),), slow_to_load=True)
-    workloads = [SMALL, replace(SMALL, name="longer", new_tokens=9), replace(SMALL, name="wider", traces=4)]
+    workloads = [
+        SMALL,
+        replace(SMALL, name="longer", label="longer", new_tokens=9),
+        replace(SMALL, name="wider", label="wider", traces=4),
+    ]
     with closing(StandIns(tmp_path, 1, "cpu")) as processes:
         for workload in workloads:
             results.workloads[workload.name] = workload
@@ -118,6 +125,8 @@ def test_a_verdict_claims_no_more_than_was_measured(tmp_path, peers, verdict):
 
 
 class Patched:
+    """A peer whose patched attention scale acts only in the phases that `acts` names."""
+
     def __init__(self, acts):
         self.acts, self.tau, self.batches = acts, 1.0, []
 
@@ -153,11 +162,27 @@ def test_decoding_is_timed_from_the_last_first_token_until_every_trace_has_its_l
     assert clock.outcome().seconds == 1 + 2 + 4
 
 
-def test_l2_has_different_prompts_and_no_speculation_and_leaves_out_transformers():
-    order = WORKLOADS["L2"].order()
+def test_long_context_has_different_prompts_and_leaves_out_transformers():
+    order = WORKLOADS["long-context"].order()
     assert (len(set(map(tuple, order.prompts))), set(map(len, order.prompts))) == (8, {4096})
-    assert (order.lengths, order.decode_only, order.speculate) == ([256] * 8, True, "off")
-    assert [name for name, peer in all_peers("cpu").items() if not peer.runs(WORKLOADS["L2"])] == ["transformers"]
+    assert (order.lengths, order.decode_only) == ([256] * 8, True)
+    assert [name for name, peer in all_peers("cpu").items() if not peer.runs(WORKLOADS["long-context"])] == [
+        "transformers"
+    ]
+
+
+def test_no_cpu_workload_speculates():
+    assert {workload.order().speculate for workload in CPU_WORKLOADS} == {"off"}
+
+
+def test_the_published_results_are_read_by_name_and_saved_by_label(tmp_path):
+    path = shutil.copyfile(Path(__file__).parents[2] / "docs/peers.json", tmp_path / "results.json")
+    published, results = json.loads(path.read_bytes()), Results(path)
+    assert results.entries["sweep"][ENGINE].seconds == published["entries"]["W1"][ENGINE]["seconds"]
+    assert "| sweep (W1) | " in markdown(results)
+    results.save()
+    measured = {label: published["workloads"][label] for label in published["entries"]}
+    assert json.loads(path.read_bytes()) == published | {"workloads": measured}
 
 
 def test_a_file_from_version_0_1_is_taken_up_again(measure, tmp_path):

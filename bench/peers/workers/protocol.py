@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Protocol
 
 TAU_GRID = [round(0.9 + 0.02 * step, 2) for step in range(11)]
+TAUS, SAMPLES = len(TAU_GRID), 10  # The paper's sweep has this many τ, and this many traces of each.
 TEMPERATURE, TOP_P = 0.8, 0.95
 TOP_P_SHARE = "share of the time in top-p"  # A key of `Outcome.notes`.
 _STEPS_TO_JUDGE = 9  # So that the median is not a prefill.
