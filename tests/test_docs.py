@@ -1,4 +1,4 @@
-"""The shell and Python blocks of the README and the docs run, and their flags and links exist.
+"""The shell and Python blocks of the README, CONTRIBUTING.md and the docs run, and their flags and links exist.
 
 Each page runs from top to bottom in a folder of its own, on a tiny checkpoint and at a small size. Its Python blocks
 share their variables. A block that opens with ```toml title="NAME" is written to that file first.
@@ -29,7 +29,8 @@ from huggingface_hub import constants
 from safetensors.torch import save_file
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+COMMANDS = ["generate", "vote", "grade", "eval", "report", "analyze", "serve", "bench"]
 
 # Patterns for the commands that do not run here. A program that is neither listed nor `thermo-engine` fails the test.
 NOT_RUN = {
@@ -224,11 +225,33 @@ def test_a_wrong_block_fails(page, complaint, reader):
         reader.follow(page)
 
 
-@pytest.mark.parametrize("command", ["generate", "vote", "grade", "eval", "report", "analyze", "serve", "bench"])
+@pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_is_in_the_docs(command):
     pages = [ROOT / "docs/cli.md"] if command in ("generate", "bench") else PAGES
     assert "--json" in flags_of(command) or "--port" in flags_of(command)
     assert flags_of(command) - {"--help"} <= flags_in(" ".join(page.read_text(encoding="utf-8") for page in pages))
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_the_files_names_and_flags_in_a_guide_to_the_code_exist(page):
+    folders = ".ci", "bench", "csrc", "models", "tests", "thermo_engine"
+    paths = [path for folder in folders for path in (ROOT / folder).glob("**/*") if "__pycache__" not in path.parts]
+    sources = [path for path in paths if path.suffix in (".py", ".h", ".cpp", ".toml")]
+    words = set(re.findall(r"\w+", " ".join(path.read_text(encoding="utf-8") for path in sources)))
+    endings = "".join(f"{path.as_posix()}/\n" for path in (*paths, *ROOT.iterdir()))
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(encoding="utf-8"), re.M)
+
+    def exists(span):
+        if target := re.fullmatch(r"make ([\w-]+)", span):
+            return target[1] in targets
+        if re.fullmatch(r"[\w.]*/[\w./]*|\w+\.(py|pyi|h|cpp|toml)", span):
+            return f"/{span.rstrip('/')}/\n" in endings
+        if re.fullmatch(r"[\w.]+", span):
+            return set(span.split(".")) <= words
+        return all(any(flag in flags_of(command) for command in COMMANDS) for flag in flags_in(span))
+
+    spans = re.findall(r"`([^`]+)`", BLOCK.sub("", (ROOT / page).read_text(encoding="utf-8")))
+    assert [span for span in spans if not exists(span)] == []
 
 
 def anchors_in(page):
