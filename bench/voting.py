@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
+from bench.peers.workers.protocol import TAU_GRID
 from thermo_engine.answers import Equivalence, is_correct
 from thermo_engine.readers import Row, TraceRow, read_rows
 from thermo_engine.voting import EarlyStop, VoteRule, VoteTracker
 
 WORKED_SOLUTIONS = ("aime2025_r1_qwq", "math500_r1_qwq", "math_qwen_8x", "gsm8k_gpt3")
-GRID = [round(0.9 + 0.02 * step, 2) for step in range(11)]
 SHUFFLES = 20
 CONFIDENCES = (0.7, 0.8, 0.85, 0.9, 0.95, 0.99)
 
@@ -80,7 +80,7 @@ def savings(
             recorded, tokens = cast(list[str | None], row.value("answers")), cast(list[int], row.value("n_tokens"))
             n = min(110, len(recorded))
             drawn = range(n) if seed is None else rng.sample(range(len(recorded)), n)
-            taus = [GRID[index * len(GRID) // n] for index in range(n)]
+            taus = [TAU_GRID[index * len(TAU_GRID) // n] for index in range(n)]
             answers = {index: None if recorded[at] == "ERR" else recorded[at] for index, at in enumerate(drawn)}
             full = VoteTracker(taus, range(n), VoteRule(), equivalence)
             full.replay(answers)
