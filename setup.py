@@ -11,6 +11,8 @@ FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-pthread", "-Wall", "-W
 
 
 class BuildKernels(build_ext):
+    """Builds the C++ kernels, and says what to install if that fails."""
+
     def run(self) -> None:
         try:
             super().run()

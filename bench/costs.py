@@ -17,8 +17,8 @@ import psutil
 
 from bench.peers.workers.protocol import SAMPLES, TAU_GRID, TAUS
 from thermo_engine import Engine
+from thermo_engine.api.client import EngineClient
 from thermo_engine.api.config import EngineConfig
-from thermo_engine.api.engine import EngineClient
 from thermo_engine.api.job import make_jobs
 from thermo_engine.api.options import Options
 from thermo_engine.engine.batch import ScheduledStep

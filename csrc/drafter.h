@@ -87,7 +87,8 @@ class Drafter {
   static Hashes hash_contexts(const Ngrams& ngrams, int trace, const int32_t* tokens, int64_t position) {
     const auto with = [=](uint64_t hash, auto... backs) {
       const auto token = [=](int back) {
-        return static_cast<uint32_t>(back > position ? -1 : tokens[position - back]);
+        constexpr int32_t kBeforeStart = -1;
+        return static_cast<uint32_t>(back > position ? kBeforeStart : tokens[position - back]);
       };
       ((hash = ((hash << 26 | hash >> 38) + token(backs)) * 0x9E3779B97F4A7C15), ...);
       return hash;

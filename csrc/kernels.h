@@ -117,6 +117,9 @@ struct AttentionArgs {
   const float *cos, *sin;  // [positions, head_dim / 2]
 };
 
+constexpr int32_t kNotForced = -1;  // In a draw: sample the token.
+constexpr float kFailed = -1;       // In place of a sampled token: the logits were not all finite.
+
 // A row of the table of draws, of the `integers`, `reals` and `biases` of `SlotArrays`, and of the sampler's output.
 struct Draw {
   int32_t output, slot, leader, position, forced;

@@ -62,7 +62,8 @@ def test_no_modules_import_each_other_in_a_cycle():
 
 
 def test_every_class_has_a_docstring():
-    classes = [(file, node) for file in ROOT.rglob("*.py") for node in ast.walk(ast.parse(file.read_bytes()))]
+    files = [*ROOT.rglob("*.py"), *ROOT.rglob("*.pyi")]
+    classes = [(file, node) for file in files for node in ast.walk(ast.parse(file.read_bytes()))]
     bare = [(file, node) for file, node in classes if isinstance(node, ast.ClassDef) and not ast.get_docstring(node)]
     assert not [f"{file.relative_to(ROOT)}: {node.name}" for file, node in bare]
 

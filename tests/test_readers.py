@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from thermo_engine.errors import InputError
-from thermo_engine.readers import Row, decoding, read_problems, read_prompts, read_text
+from thermo_engine.readers import Row, read_problems, read_prompts, read_text, text_files
 
 PROMPT = 'Café, "x";\nand y?'
 ROWS = [{"id": "007", "prompt": PROMPT, "answer": "025"}, {"id": "8", "prompt": "Half of 1?", "answer": "0.5"}]
@@ -73,7 +73,7 @@ def test_damaged_utf8_is_never_read_in_silence(prompts_in):
 @example("+ADw- ~{<:Ky~} é")
 @pytest.mark.filterwarnings("error")
 def test_valid_utf8_is_never_misread(text):
-    assert decoding.as_text(io.BytesIO(text.encode()), "a file").read() == text
+    assert text_files.as_text(io.BytesIO(text.encode()), "a file").read() == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
@@ -81,7 +81,7 @@ def test_valid_utf8_is_never_misread(text):
 @pytest.mark.filterwarnings("ignore:.*is read as cp1252")
 def test_the_only_accent_may_come_late(ascii_bytes, encoding):
     text = ("1 + 1?\n" * ascii_bytes)[:ascii_bytes] + "é\n"
-    assert decoding.as_text(io.BytesIO(text.encode(encoding)), "a file").read()[-2:] == "é\n"
+    assert text_files.as_text(io.BytesIO(text.encode(encoding)), "a file").read()[-2:] == "é\n"
 
 
 LAYOUTS = {
@@ -220,7 +220,7 @@ def test_a_column_that_is_not_used_cannot_be_wrong(prompts_in):
 
 
 def test_a_row_over_the_size_limit_is_refused_when_it_spans_lines_or_is_packed(prompts_in, monkeypatch, tmp_path):
-    monkeypatch.setattr(decoding, "MAX_ROW_BYTES", 1 << 20)
+    monkeypatch.setattr(text_files, "MAX_ROW_BYTES", 1 << 20)
     with pytest.raises(InputError, match="line 3: the row, which may have an open quote, is larger"):
         prompts_in("p.csv", 'prompt\na\n"' + "b\n" * (1 << 20))
     with pytest.raises(InputError, match="line 1: the row is larger"):
@@ -231,7 +231,7 @@ def test_a_row_over_the_size_limit_is_refused_when_it_spans_lines_or_is_packed(p
 
 
 def test_row_over_the_size_limit_is_refused(prompts_in, monkeypatch):
-    monkeypatch.setattr(decoding, "MAX_ROW_BYTES", 1 << 20)
+    monkeypatch.setattr(text_files, "MAX_ROW_BYTES", 1 << 20)
     with pytest.raises(InputError, match="line 2: the row is larger than the limit of 1 MiB"):
         prompts_in("p.txt", "a\n" + "b" * (3 << 20))
 

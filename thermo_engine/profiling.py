@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from thermo_engine.api.engine import EngineClient
+from thermo_engine.api.client import EngineClient
 from thermo_engine.engine.batch import ScheduledStep
 from thermo_engine.kernels.interface import Backend
 from thermo_engine.kernels.machine import usable_memory
@@ -81,7 +81,10 @@ def _peak_resident_bytes() -> int:
 
 @dataclass
 class TimedRun:
-    """All but the first four are of decoding, which begins with the step after the first token."""
+    """The times and the work of one run.
+
+    The fields after the first four cover only decoding, which begins with the step after the first token.
+    """
 
     seconds: float = 0
     first_token_seconds: float = 0
@@ -100,7 +103,7 @@ class TimedRun:
 
 
 def time_run(engine: EngineClient, prompt: list[int], **options: Any) -> TimedRun:
-    """With no drafts, whose number on a random prompt would say nothing of real text."""
+    """Times one sweep. It makes no drafts, whose number on a random prompt would say nothing of real text."""
     engine.core.launch = watcher = _Watcher(engine)
     try:
         result = engine.generate(prompt, ignore_eos=True, vote="none", speculate="off", **options)
@@ -163,7 +166,7 @@ def by_kind(seconds: Mapping[str, float]) -> dict[str, float]:
 
 
 def gpu_decode_seconds(run: Callable[[], object]) -> dict[str, float]:
-    """Of each kernel, from the first token on. The profiler slows the host, so `run` is not a timed one."""
+    """The seconds in each kernel from the first token on. The profiler slows the host, so `run` is not a timed one."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         run()
     kernels = [event for event in profile.events() or () if event.device_type.name == "CUDA"]
@@ -180,7 +183,7 @@ _MAX_BYTES = 1 << 30  # Several times any cache.
 
 
 def flops_per_second(backend: Backend[Any, Any]) -> float:
-    """On the CPU kernels, their own multiply-add with no loads. Elsewhere, a large matmul."""
+    """The arithmetic ceiling: the CPU kernels' own multiply-add with no loads, or on other back ends a large matmul."""
     if kernels := backend.native:
         narrow = backend.dtype == torch.bfloat16
         return _best_rate(backend.device, lambda: kernels.multiply_idly(500_000, narrow))

@@ -76,4 +76,5 @@ class Results:
 
 def _from_stored(fields: dict[str, Any]) -> Workload:
     label, source = fields["name"], fields.get("peers_from")
-    return Workload(**fields | {"name": name_for(label), "label": label, "peers_from": source and name_for(source)})
+    fields = fields | {"name": name_for(label), "label": label, "peers_from": source and name_for(source)}
+    return Workload(**fields)

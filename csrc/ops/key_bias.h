@@ -56,7 +56,8 @@ class KeyBiasScores {
   const AttentionArgs& args_;
   const int64_t half_, lines_, tile_pages_;
   const float* bias_ = nullptr;
-  int64_t chunks_ = 0, tile_ = -1;
+  static constexpr int64_t kNoTile = -1;
+  int64_t chunks_ = 0, tile_ = kNoTile;
   std::vector<int> pairs_;
   std::vector<float> queries_, keys_;  // The two channels of a pair are neighbouring depths.
 };

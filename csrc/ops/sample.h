@@ -92,16 +92,17 @@ struct Sampler {
 
     const SlotReals& reals = args.reals[draw.slot];
     const int64_t end = reals.has_penalty() ? draw.position : 0, prompt_length = args.integers[draw.slot].prompt_length;
-    float* const counts = heap;  // In the reply, for the tokens that have occurred. It is -1 once one is penalised.
+    constexpr float kPenalised = -1;  // Replaces a count, so that a token that recurs is penalised only once.
+    float* const counts = heap;       // In the reply, for the tokens that have occurred.
     for (int64_t at = 0; at < end; ++at) counts[args.token_at(draw, at)] = 0;
     for (int64_t at = 0; at < end; ++at) counts[args.token_at(draw, at)] += at >= prompt_length;
     for (int64_t at = 0; at < end; ++at) {
       constexpr float kMax = std::numeric_limits<float>::max();
       float &count = counts[args.token_at(draw, at)], &value = values[args.token_at(draw, at)];
-      if (count < 0) continue;
+      if (count == kPenalised) continue;
       value = std::clamp(value > 0 ? value / reals.repetition : value * reals.repetition, -kMax, kMax);
       value -= reals.frequency * count + (count > 0 ? reals.presence : 0);
-      count = -1;
+      count = kPenalised;
     }
     Vec largest = splat(-kInfinity);
     for (int64_t i = 0; i < spans * kSpan; i += kLanes) largest = larger(largest, load(values + i));
@@ -162,14 +163,14 @@ inline void sample(Pool& pool, const SampleArgs& args) {
     const Draw& draw = args.draws[index];
     const SlotReals& reals = args.reals[draw.slot];
     const float* logits = args.logits + draw.output * args.vocab;
-    Sampled& out = args.out[index] = {-1, 0, 0};
+    Sampled& out = args.out[index] = {kFailed, 0, 0};
 
     Sampler sampler(args.vocab, scratch + worker * Sampler::floats(args.vocab));
     const float peak = sampler.read(logits);
     if (peak != peak) return;
     const float log_total = args.measure ? sampler.measure(peak, out.entropy) : 0;
     int64_t token = draw.forced;
-    if (token < 0) {
+    if (token <= kNotForced) {
       const bool penalised = reals.has_penalty() || args.biases[draw.slot * args.max_biases].end;
       token = sampler.choose(penalised ? sampler.penalise(args, draw) : peak, draw.position, args.integers[draw.slot],
                              reals);

@@ -12,6 +12,8 @@ def endpoint(answer):
     calls = []
 
     class Handler(BaseHTTPRequestHandler):
+        """Answers chat completions as a judge's endpoint would."""
+
         def do_POST(self):
             question = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][0]["content"]
             calls.append((question, self.headers["Authorization"]))

@@ -103,7 +103,7 @@ def test_an_endpoint_that_is_gone_stops_it(judged, monkeypatch):
 def test_a_model_in_this_engine_can_judge(judged, tiny, monkeypatch):
     script_replies(monkeypatch, lambda _: f"hm</think>{STEPS}")
     assert {trace["cts"] for trace in judged(judge=str(tiny("qwen2"))).data["traces"]} == {0.75}
-    monkeypatch.setattr("thermo_engine.api.engine.EngineClient", None)
+    monkeypatch.setattr("thermo_engine.api.client.EngineClient", None)
     assert "10 of 10" in judged(judge=str(tiny("qwen2"))).summary[1]
 
 

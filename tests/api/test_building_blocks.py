@@ -47,7 +47,7 @@ def test_scores_of_text_match_transformers(tiny):
     ("arguments", "options", "message"),
     [
         (("Hi", "Ho"), {}, "lists of one"),
-        ((["Hi"], []), {}, "1 prompts and 0 replies"),
+        ((["Hi"], []), {}, "not 0 for 1 prompt"),
         ((["Hi"], [[10**7]]), {}, "reply 0: token ids"),
         ((["Hi"], [[5] * 10**6]), {}, "reply 0: .* the context holds"),
         ((["Hi"], ["Ho"]), {"top_p": 1}, "no option 'top_p'"),

@@ -105,6 +105,8 @@ def open_rig(folder):
 
 @dataclass
 class Call:
+    """One call that the state machine has made."""
+
     jobs: list[Job]
     stream: Stream
     events: list = field(default_factory=list)
@@ -112,6 +114,8 @@ class Call:
 
 
 class Traffic(RuleBasedStateMachine):
+    """Submits, reads and cancels calls in any order, on an engine that is short of memory."""
+
     def __init__(self, rig):
         super().__init__()
         self.rig, self.calls, self.dropped = rig, [], []

@@ -18,6 +18,8 @@ REPO, COMMIT = "owner/model", "c0ffee" + "0" * 34
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Answers the Hub client's requests."""
+
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         hub.requests.append(path)
@@ -49,6 +51,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
+    """A stand-in for the Hub, on loopback."""
+
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.requests, self.failure = folder, [], None

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from tests.tiny import load_reference
 from thermo_engine import InputError
+from thermo_engine.api.client import EngineClient
 from thermo_engine.api.config import EngineConfig
-from thermo_engine.api.engine import EngineClient
 from thermo_engine.cli import app
 from thermo_engine.profiling import TimedRun, by_kind, time_run
 

@@ -16,6 +16,8 @@ HOST_SYNCS = {aten._local_scalar_dense, aten.item, aten.nonzero, aten.equal, ate
 
 
 class Recorder(TorchDispatchMode):
+    """Notes each torch operation, so that it can be run again on the same tensors."""
+
     def __init__(self):
         super().__init__()
         self.calls = []

@@ -92,7 +92,7 @@ def test_the_self_check_catches_an_input_that_is_not_sent(tiny, monkeypatch, sta
 def test_a_step_that_outgrows_the_scratch_is_replayed_in_several_spans(tiny, monkeypatch):
     with Engine(tiny("llama"), backend="reference", kv_cache="1MiB") as engine:
         expected = engine.generate([7] * 4, tau=[0.7, 1, 1.2], **OPTIONS)
-    monkeypatch.setattr("thermo_engine.api.engine.require_sound_kernels", lambda *_: None)  # It needs `prepare`.
+    monkeypatch.setattr("thermo_engine.api.client.require_sound_kernels", lambda *_: None)  # It needs `prepare`.
     monkeypatch.setattr(gpu, "MAX_PARTS", 2)
     monkeypatch.setattr(TritonBackend, "graph_sizes", (2, 4))
     monkeypatch.setattr(gpu, "GRAPH_SIZES", (2, 4))
@@ -107,7 +107,7 @@ def test_attention_entropy_replays_from_a_graph(tiny, monkeypatch, max_parts):
     options = OPTIONS | {"tau": [0.7, 1, 1.2], "entropy": True, "max_tokens": 2}
     with Engine(tiny("llama"), backend="reference", kv_cache="1MiB") as engine:
         expected = engine.generate([7, 8, 9], **options)
-    monkeypatch.setattr("thermo_engine.api.engine.require_sound_kernels", lambda *_: None)
+    monkeypatch.setattr("thermo_engine.api.client.require_sound_kernels", lambda *_: None)
     monkeypatch.setattr(gpu, "MAX_PARTS", max_parts)
     monkeypatch.setattr(TritonBackend, "graph_sizes", (4,))
     monkeypatch.setattr(gpu, "GRAPH_SIZES", (4,))
@@ -119,6 +119,8 @@ def test_attention_entropy_replays_from_a_graph(tiny, monkeypatch, max_parts):
 
 
 class OnlyOnTheDevice(TorchDispatchMode):
+    """Checks the devices of each operation's tensors."""
+
     def __init__(self, uploads):
         super().__init__()
         self.allowed = {torch.ops.aten._to_copy, torch.ops.aten.copy_} if uploads else set()

@@ -51,6 +51,8 @@ def connect(command):
         return reply
 
     class Cpu:
+        """The kernels of the other build, behind the interface of `_cpu.Cpu`."""
+
         def __init__(self, *settings):
             self.settings = settings
 

@@ -54,6 +54,8 @@ def calls(request, tiny):
     kernels, made = _cpu.Cpu(_cpu.instruction_sets()[0], 2), {}
 
     class Spy:
+        """Notes the arguments of each kernel call."""
+
         def __getattr__(self, name):
             def call(*args):
                 kept = [fenced(arg) if isinstance(arg, np.ndarray) else arg for arg in args]

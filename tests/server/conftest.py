@@ -7,10 +7,10 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from thermo_engine.api.client import EngineClient
 from thermo_engine.api.config import EngineConfig
-from thermo_engine.api.engine import EngineClient
 from thermo_engine.server.app import Server, bind, make_app, url_of
-from thermo_engine.server.policy import Policy
+from thermo_engine.server.config import ServerConfig
 
 
 class Served:
@@ -46,7 +46,7 @@ def serving(engine, **policy):
     limits = {"model_name": "tiny", "max_body": 1 << 16, "max_traces": 256, "max_requests": 256}
     ready = threading.Event()
     with bind("127.0.0.1", 0) as listener:
-        server = Server(make_app(engine, Policy(**limits | policy)), ready.set)
+        server = Server(make_app(engine, ServerConfig(**limits | policy)), ready.set)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         assert ready.wait(30)

@@ -15,8 +15,8 @@ from tests.scripted import script_replies
 from tests.server.conftest import serving
 from tests.server.test_load import begin
 from tests.server.test_refusals import JSON, error_of
+from thermo_engine.api.client import EngineClient
 from thermo_engine.api.config import EngineConfig
-from thermo_engine.api.engine import EngineClient
 from thermo_engine.server import app, completion
 from thermo_engine.server import response as responding
 from thermo_engine.thinking import AnswerUnwrapper

@@ -12,8 +12,8 @@ import openai
 import pytest
 
 from tests.server.conftest import Served, serving
+from thermo_engine.api.client import EngineClient
 from thermo_engine.api.config import EngineConfig
-from thermo_engine.api.engine import EngineClient
 
 IDS = {"return_token_ids": True}
 LONG = {"max_tokens": 4000, "ignore_eos": True}

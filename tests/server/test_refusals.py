@@ -4,8 +4,8 @@ import openai
 import pytest
 
 from tests.server.conftest import serving
+from thermo_engine.api.client import EngineClient
 from thermo_engine.api.config import EngineConfig
-from thermo_engine.api.engine import EngineClient
 from thermo_engine.engine.decoder import Decoder
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}

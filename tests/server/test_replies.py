@@ -15,8 +15,8 @@ from tests.oracle import logits, scaled_queries
 from tests.scripted import script_replies
 from tests.server.conftest import serving
 from tests.tiny import load_reference
+from thermo_engine.api.client import EngineClient
 from thermo_engine.api.config import EngineConfig
-from thermo_engine.api.engine import EngineClient
 from thermo_engine.server import response as responding
 from thermo_engine.thinking import ThinkingSplitter
 

@@ -4,12 +4,12 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from thermo_engine.analysis.context import AnalysisConfig, AnalysisContext, Kind, OnProgress
+from thermo_engine.analysis.context import AnalysisConfig, AnalysisContext, OnProgress
 from thermo_engine.analysis.cts import analyze_cts
 from thermo_engine.analysis.entropy import analyze_entropy
 from thermo_engine.analysis.fork import analyze_fork
 from thermo_engine.analysis.quality import analyze_quality
-from thermo_engine.evaluation.analyses import Analysis, check_room
+from thermo_engine.evaluation.analyses import Analysis, Kind, check_room
 from thermo_engine.evaluation.report.charts import draw_analysis
 
 _ANALYSES = {"entropy": analyze_entropy, "quality": analyze_quality, "cts": analyze_cts, "fork": analyze_fork}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, get_args
 
 from thermo_engine.analysis.records import TraceRecord, from_file, from_result, from_run, studied_methods
 from thermo_engine.answers import Task
@@ -17,15 +17,14 @@ from thermo_engine.api.results import Result
 from thermo_engine.checkpoint import Checkpoint, open_checkpoint
 from thermo_engine.checkpoint.source import folder_hash
 from thermo_engine.errors import InputError, option
-from thermo_engine.evaluation.analyses import analysis_folder
+from thermo_engine.evaluation.analyses import DEFAULT_LIMIT, Kind, analysis_folder
 from thermo_engine.evaluation.benchmarks import BENCHMARKS, load_problems
+from thermo_engine.evaluation.experiment import Experiment
 from thermo_engine.evaluation.folder import TRACES, RunFolder
 from thermo_engine.readers import ColumnFlags, refuse_column_flags
 
 if TYPE_CHECKING:
-    from thermo_engine.api.engine import EngineClient
-
-Kind = Literal["entropy", "quality", "cts", "fork"]
+    from thermo_engine.api.client import EngineClient
 
 _ONLY_FOR = {
     "attention_top": ("entropy",),
@@ -52,7 +51,7 @@ class AnalysisConfig(EngineConfig):
     model: str | os.PathLike[str] | None = None
 
     tau: Any = None
-    tau_from: str | int = "prompt"
+    tau_from: str | int = Experiment.tau_from
     temperature: Any = None
     top_p: float = Options.top_p
     max_tokens: int | None = None
@@ -106,7 +105,6 @@ class AnalysisConfig(EngineConfig):
         return [option(name) for name in differ]
 
 
-DEFAULT_LIMIT = 20  # Of a run's or a benchmark's problems.
 _COMPARED_CHARACTERS = 200  # Of a trace's text, with what its token ids spell.
 
 OnProgress = Callable[[str, int, int], None]  # A stage, how much of it is done, and its size.
@@ -197,7 +195,7 @@ class AnalysisContext:
     @property
     def engine(self) -> "EngineClient":
         if self._engine is None:
-            from thermo_engine.api.engine import EngineClient  # Imports torch, which takes seconds.
+            from thermo_engine.api.client import EngineClient  # Imports torch, which takes seconds.
 
             dtype = self.config.dtype
             if self._manifest and self._manifest.dtype and dtype == "auto":

@@ -102,7 +102,7 @@ def analyze_entropy(context: AnalysisContext) -> Analysis:
 
 
 def _groups(decoding: Floats, attention: Floats) -> list[dict[str, Any]]:
-    """Of equal size, from the surest tokens to the least sure."""
+    """Splits the tokens into groups of equal size, from the surest to the least sure."""
     parts = np.array_split(np.argsort(decoding, kind="stable"), min(GROUPS, len(decoding)))
     return [
         {

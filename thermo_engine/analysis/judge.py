@@ -144,7 +144,7 @@ class Judge:
             except InputError as error:
                 self._last_failure = error.spelled(as_flag)  # The summary is stored, and names flags throughout.
                 yield question, None
-        from thermo_engine.api.engine import EngineClient  # Imports torch, which takes seconds.
+        from thermo_engine.api.client import EngineClient  # Imports torch, which takes seconds.
 
         with EngineClient(self._checkpoint, self._context.config) as engine, engine.run(jobs) as stream:
             for event in stream:
@@ -165,7 +165,7 @@ def _is_address(url: str) -> bool:
 
 
 def read_verdict(reply: str, read: Callable[[dict[str, Any]], T | None]) -> T | None:
-    """From the last JSON object that holds one, whatever prose or fences surround it. Thinking does not count."""
+    """Reads the verdict from the last JSON object that holds one. Prose, fences and thinking are skipped."""
     text = reply.rpartition(THINK_CLOSE)[2].partition(THINK_OPEN)[0]
     decoder, verdict, at = json.JSONDecoder(strict=False), None, 0
     for _ in range(_MAX_OBJECTS):

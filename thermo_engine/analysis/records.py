@@ -87,7 +87,7 @@ def from_run(run: RunFolder, limit: int, n: int, only: str | None) -> list[Trace
 
 
 def from_file(file: Path, column: ColumnFlags = None) -> tuple[list[TraceRecord] | None, list[PromptRow]]:
-    """Its traces, or else None and its prompts. A `.txt` is always prompts, one a line."""
+    """Returns the file's traces, or else None and its prompts. A `.txt` is always prompts, one a line."""
     columns = Columns(TRACE_ROLES, column)
     rows = read_rows(file, columns, lines_are="prompt", may_be_torn=True)
     first = next(rows)

@@ -99,7 +99,7 @@ class JsonAnswer(NamedTuple):
 
 
 def json_answer(reply: str) -> JsonAnswer | None:
-    """Of several such fields it takes the outermost, then one called final, then the last."""
+    """Finds an answer field in JSON. Of several, it takes the outermost, then one called final, then the last."""
     keys = deque(_KEY.finditer(reply), _MAX_KEYS)
 
     def rank(key: re.Match[str]) -> tuple[int, bool, int]:

@@ -144,7 +144,10 @@ Evaluate = Callable[[str], Fraction | str | None]
 
 @dataclass(frozen=True)
 class Form:
-    """`kind` and `value` are the meaning. The other fields say how it was written, which only grading looks at."""
+    """An answer in canonical form.
+
+    `kind` and `value` are the meaning. The other fields say how it was written, which only grading looks at.
+    """
 
     kind: Literal["number", "formula", "words", "tuple", "set", "interval", "matrix"]
     value: Hashable
@@ -317,7 +320,10 @@ def _has_unknown(text: str) -> bool:
 
 
 def _is_prose(text: str) -> bool:
-    """As a formula, a word would be a product of letters and equal its anagrams, and 4:30 would be a quotient."""
+    """Whether it is words or a time, which must not be read as a formula.
+
+    As a formula, a word would be a product of letters and equal its anagrams, and 4:30 would be a quotient.
+    """
     letters = re.sub(r"\\(?:begin|end|operatorname)\{\w+\}|\\[A-Za-z]+", " ", text)
     if re.search(r"(?<![_^])\d \d", text):
         return True  # the parser would add the two numbers

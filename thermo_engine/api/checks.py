@@ -21,7 +21,7 @@ def whole_number(value: object, name: str, minimum: int, maximum: int = _MAX_INT
 
 
 def whole_floats_as_ints(value: Any, depth: int = 0) -> Any:
-    """For JSON, which has one kind of number: some programs write 4 as 4.0. Token ids may be two lists deep."""
+    """Turns 4.0 into 4, since JSON has one kind of number. Token ids may be two lists deep."""
     if isinstance(value, list) and depth < 2:
         return [whole_floats_as_ints(item, depth + 1) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**64 else value

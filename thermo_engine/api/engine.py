@@ -1,44 +1,33 @@
-"""`Engine`, a loaded model as users see it, and `EngineClient`, the same as the commands and the server use it."""
+"""`Engine`: a loaded model, as users of the Python API see it."""
 
 import inspect
 import os
-import re
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from functools import partial
 from itertools import chain, islice
 from typing import Any, Self, TypeVar, Unpack, get_args
 
 import torch
 
-from thermo_engine.answers import Equivalence
-from thermo_engine.api.config import Capacity, EngineConfig
+from thermo_engine.api.client import EngineClient
+from thermo_engine.api.config import EngineConfig
 from thermo_engine.api.job import Job, Prompt, checked_token_ids, make_jobs, reseed_repeats
-from thermo_engine.api.launcher import Stream, SweepLauncher, SweepState, busy_traces
+from thermo_engine.api.launcher import Stream
 from thermo_engine.api.options import ATTENTION_TOP, GenerateKeywords, Options, ScoreKeywords, check_names
 from thermo_engine.api.results import Piece, Result
-from thermo_engine.api.scoring import Scorer, scores_in, scoring_job
+from thermo_engine.api.scoring import scores_in, scoring_job
 from thermo_engine.checkpoint import Checkpoint
-from thermo_engine.engine.core import EngineCore
-from thermo_engine.engine.decoder import Decoder
-from thermo_engine.engine.drafter import Drafter
-from thermo_engine.engine.runner import Runner, memory_advice
-from thermo_engine.engine.scheduler import Scheduler
-from thermo_engine.engine.selfcheck import require_sound_kernels
-from thermo_engine.engine.sequence import digest
 from thermo_engine.errors import InputError, counted
-from thermo_engine.kernels.selection import choose_backend, describe_gpu
 
 MAX_PROMPTS = 1_000_000  # Of one call, so that an endless iterator is refused.
 
 Prompts = Iterable[Prompt] | Mapping[Any, Prompt]
 Overrides = Sequence[GenerateKeywords | None] | Mapping[Any, GenerateKeywords] | None
-Method = TypeVar("Method", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _lists_options(method: Method) -> Method:
+def _lists_options(method: Function) -> Function:
     """Spells out `**options` in the method's signature, for `help` and for completion in a notebook."""
     signature = inspect.signature(method)
     *own, options = signature.parameters.values()
@@ -96,8 +85,8 @@ class Engine:
     def generate(self, prompt: Prompt, *, progress: bool = False, **options: Unpack[GenerateKeywords]) -> Result:
         """Samples every variant of one prompt in one batch, and votes.
 
-        A prompt is text, a list of chat messages or a list of token ids. `tau` goes by rank: a number is one variant,
-        one dimension is a sweep, two are one [layers, heads] map, and three are a sweep of maps.
+        A prompt is text, a list of chat messages or a list of token ids. `tau` is a number for one variant, a list for
+        a sweep, a [layers, heads] array for one map, or a list of such arrays for a sweep of maps.
         """
         return self._results(self._jobs([prompt], options), progress)[0]
 
@@ -262,83 +251,6 @@ def _overrides_by_id(overrides: Overrides, ids: list[str]) -> dict[str, Any]:
     return dict(zip(ids, overrides, strict=True))
 
 
-class EngineClient:
-    """Loads a model, starts its `EngineCore`, and runs jobs on it. It is not part of the public API."""
-
-    def __init__(self, model: str | os.PathLike[str] | Checkpoint, config: EngineConfig) -> None:
-        choice = choose_backend(config.backend, config.device, config.threads)
-        self.checkpoint = model = model if isinstance(model, Checkpoint) else config.open_checkpoint(model)
-        if (dtype := config.dtype) == "auto":  # Weights are never rounded unasked.
-            dtype = "bfloat16" if model.weights.dtype == torch.bfloat16 else "float32"
-        with memory_advice(), torch.inference_mode(False):  # The core's thread writes to what is made here.
-            backend = choice.make(getattr(torch, dtype))
-            backend.accept(model.config)
-            if backend.device.type == "cuda" and backend.name != "reference":
-                require_sound_kernels(backend, model.config, describe_gpu(backend.device))
-            runner = Runner(Decoder(model.config, model.weights, backend), config.cache_bytes)
-        scheduler = Scheduler(runner.slots, runner.pool, runner.costs, backend.step_tokens)
-        if backend.name != "reference":  # Its arithmetic depends on the batch, and no row of it is cheap.
-            scheduler.drafter = Drafter(scheduler.batch, runner.costs, backend.overlaps)
-        self.core = EngineCore(scheduler, runner.launch, backend.overlaps)
-        self.runner: Runner = weakref.proxy(runner)  # The core alone owns it, so that closing frees its memory.
-
-        # The part of a result's settings that is the engine's own.
-        self.settings: dict[str, Any] = {
-            "model": model.name,
-            "revision": model.revision,
-            "random_weights": model.random_weights,
-        }
-        self.settings |= {"device": str(backend.device), "backend": backend.name, "dtype": dtype}
-        self.settings["adapter"] = model.adapter
-        self.capacity = Capacity(runner.pool.capacity, runner.pool.page_size, runner.page_bytes, backend.max_traces)
-        self.scorer = Scorer(self.core, model.config, self.capacity)
-        self._busy = partial(busy_traces, backend.busy_traces, model.config.weight_tokens)
-        self._equivalences: dict[str, Equivalence] = {}
-        self.close = weakref.finalize(self, _release, self.core, self._equivalences)
-        self._weights = model.weights
-        self.core.start()
-
-    def update_weights(self, named: Mapping[str, torch.Tensor]) -> None:
-        """A result's settings then have a checksum of the updates, to tell it from results of other weights."""
-        weights = self._weights.updated(named)
-        layers = {int(match[1]) for name in named if (match := re.match(r"model\.layers\.(\d+)", name))}
-        self.core.change_model(lambda: self.runner.load_weights(weights, layers))
-        self._weights = weights
-        sums = [(name, float(each.detach().sum(dtype=torch.float64))) for name, each in sorted(named.items())]
-        checksum = digest(repr([self.settings.get("updated_weights"), sums]).encode())[:8].hex()
-        self.settings = self.settings | {"updated_weights": checksum}
-
-    def generate(self, prompt: Prompt, **options: Any) -> Result:
-        return self.launcher(make_jobs(self.checkpoint, {"0": prompt}, Options.from_keywords(options))).results()[0]
-
-    def run(self, jobs: list[Job], ordered: bool = True) -> Stream:
-        """Unless `ordered`, each result comes as soon as its prompt has ended."""
-        return Stream(self.launcher(jobs, ordered))
-
-    def launcher(self, jobs: list[Job], ordered: bool = True) -> SweepLauncher:
-        """Jobs are made before the weights load, and each may have its own options."""
-        self.capacity.check_fits(max((len(job.tokens) for job in jobs), default=0))
-        return SweepLauncher(self.core, jobs, self._begin, self._busy, ordered)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _begin(self, job: Job) -> SweepState:
-        task = job.options.task
-        equivalence = self._equivalences.get(task) or self._equivalences.setdefault(task, Equivalence(task))
-        return SweepState(job, self.checkpoint, self.settings, self.capacity.tokens, equivalence)
-
-
 def client_of(engine: Engine) -> EngineClient:
-    """For the parts of the package that are handed a user's engine."""
+    """Returns the client of a user's engine, for the other parts of the package."""
     return engine._client
-
-
-def _release(core: EngineCore, equivalences: dict[str, Equivalence]) -> None:
-    core.close()
-    torch.cuda.empty_cache()  # Gives the memory back to other programs. It does nothing where CUDA is not in use.
-    for equivalence in equivalences.values():
-        equivalence.close()

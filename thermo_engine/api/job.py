@@ -31,7 +31,7 @@ class Variant:
     """A τ map and a sampling temperature, and the sample numbers of its traces."""
 
     tau: TauMap
-    mean: float
+    mean_tau: float
     given_map: list[list[float]] | None
     temperature: float
     samples: range
@@ -52,7 +52,7 @@ class Job:
     # By a trace's index: the tokens that its reply begins with. They are computed together, in place of being drawn.
     replies_so_far: Mapping[int, Sequence[int]] = field(default_factory=dict)
     stops_after_thinking: bool = False  # Whether stop strings are looked for only outside the thinking.
-    wraps_answer: bool = False  # Whether the model's opening answer tag counts as thinking for that purpose.
+    wraps_answer: bool = False  # Whether stop strings also skip the tag with which the model opens its answer.
     overrides: Mapping[str, Any] = field(default_factory=dict)  # The options that were given for this prompt alone.
 
     @property
@@ -143,7 +143,7 @@ def make_jobs(
 
 
 def reseed_repeats(jobs: list[Job], drawn_seed_of: tuple[str, int] | None = None) -> list[Job]:
-    """With one seed, a prompt that comes twice gets the same samples twice. So its k-th repeat adds k to a drawn seed.
+    """Gives a repeated prompt samples of its own: its k-th repeat adds k to the seed, if that was drawn and not given.
 
     To repeat an earlier call, `drawn_seed_of` gives the id of one of its jobs, and the seed that it had.
     """

@@ -46,7 +46,7 @@ class SweepState:
         self._rng_keys = job.rng_keys()
         self._tracker = None
         if options.rule:
-            taus, samples = [variant.mean for variant, _ in self._samples], [sample for _, sample in self._samples]
+            taus, samples = [variant.mean_tau for variant, _ in self._samples], [sample for _, sample in self._samples]
             self._tracker = VoteTracker(taus, samples, options.rule, equivalence, options.early_stop)
         # With no early stop, the traces of a variant launch together, which lets them share rows.
         stops_early = self._tracker and options.early_stop != "off"
@@ -76,7 +76,7 @@ class SweepState:
                 sequences.append(self.running[index].sequence)
         return sequences
 
-    def needless(self) -> list[Sequence]:
+    def traces_to_cancel(self) -> list[Sequence]:
         """The running traces that have just ceased to matter. They are always the last to have launched."""
         indices = []
         while self._launched and not self._matters(self._launched[-1]):
@@ -152,8 +152,8 @@ class SweepState:
 def busy_traces(device_traces: int, weight_tokens: int, length: int) -> int:
     """How many traces that grow to `length` keep a device busy, if `device_traces` short ones do.
 
-    A step reads the weights once, and all of each trace, which on average is half grown. So long traces are never
-    free to add, however idle the arithmetic units are.
+    A step reads the weights once, and each trace's whole KV cache, which averages half its final length. So long traces
+    are never free to add, however idle the arithmetic units are.
     """
     return min(device_traces, max(2 * weight_tokens // length, MIN_BUSY_TRACES))
 
@@ -235,7 +235,7 @@ class SweepLauncher:
         if self._cancelled:
             self._give_up()
         for state in changed:
-            self._core.cancel(state.needless())
+            self._core.cancel(state.traces_to_cancel())
             self._launch(state)
             if state.done:
                 state.request.ngrams = None  # Free the drafter's table now: the result may wait long for its turn.

@@ -18,7 +18,7 @@ from thermo_engine.api.sweeps import Values, parse_gains, parse_taus, parse_temp
 from thermo_engine.errors import InputError, option, warn
 from thermo_engine.readers.rows import Row, column_key
 from thermo_engine.voting import EarlyStop, VoteRule
-from thermo_engine.voting.rules import NamedMethod
+from thermo_engine.voting.rules import DEFAULT_METHOD, NamedMethod
 
 MAX_TRACES = 100_000  # For one prompt.
 MAX_TOP_LOGPROBS = 20
@@ -122,7 +122,7 @@ class Options:
     prefix: str = ""
     task: Task = "math"
     extract: Callable[[str], Any] | None = None
-    vote: VoteChoice = "difficulty"
+    vote: VoteChoice = DEFAULT_METHOD
     weight: Callable[[Trace], float] | None = None
     theta: float = VoteRule.theta
     beta: float = VoteRule.beta

@@ -40,7 +40,7 @@ def as_array(given: Any, source: str, forms: str) -> Values:
 
 
 def read_array(path: Path, source: str, forms: str) -> Values:
-    """From JSON, or from a NumPy file, which is never unpickled."""
+    """Reads an array from JSON, or from a NumPy file, which is never unpickled."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{source} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")

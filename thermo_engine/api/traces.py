@@ -101,7 +101,7 @@ class TraceBuilder:
         self._gated.append(len(self._tokens))
 
     def add(self, token: int, measures: list[float] | None, finished: bool, pieces: list[Piece] | None) -> None:
-        """One streamed token. If the engine has `finished` the trace, this may be its last."""
+        """Adds one streamed token. If the engine has `finished` the trace, this may be its last."""
         self._tokens.append(token)
         if measures:
             self._measures.append(measures)
@@ -116,7 +116,7 @@ class TraceBuilder:
             pieces.append(self._piece(token, measures))
 
     def finish(self, pieces: list[Piece] | None) -> Trace:
-        """For a trace that did not end on a streamed token: all its text is made at once."""
+        """Ends a trace that did not end on a streamed token. Its remaining text is made at once."""
         tokens = self.sequence.reply[len(self._tokens) :].tolist()
         self._tokens += tokens
         self._texts.append(self._detokenizer.add(tokens, last=True))
@@ -146,7 +146,7 @@ class TraceBuilder:
             thinking, cut = self._job.opens_thinking, reason == "length"
             answer = extract_answer(options.prefix + text, options.task, thinking=thinking, truncated=cut)
         return Trace(
-            tau=variant.mean,
+            tau=variant.mean_tau,
             temperature=variant.temperature,
             sample=self._sample,
             text=text,

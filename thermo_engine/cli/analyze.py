@@ -1,6 +1,6 @@
 """`thermo-engine analyze`: its flags, its progress, and an analysis as the terminal shows it."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated
 
 import typer
 from rich.progress import MofNCompleteColumn, Progress, TaskID
@@ -10,9 +10,8 @@ from thermo_engine.api.options import ATTENTION_TOP, Options
 from thermo_engine.cli import flags
 from thermo_engine.cli.flags import MODEL, SAMPLING, SWEEP, flag
 from thermo_engine.cli.terminal import print_json, print_table, safe, stderr, stdout
-
-if TYPE_CHECKING:
-    from thermo_engine.evaluation.analyses import Analysis
+from thermo_engine.evaluation.analyses import CTS_TEMPERATURES, DEFAULT_LIMIT, TITLES, Analysis, Kind
+from thermo_engine.evaluation.experiment import Experiment
 
 ANALYSIS = "Analysis"
 
@@ -20,7 +19,7 @@ ANALYSIS = "Analysis"
 @flags.with_engine_flags
 def analyze(
     context: typer.Context,
-    kind: Annotated[Literal["entropy", "quality", "cts", "fork"], typer.Argument(help="Which analysis.")],
+    kind: Annotated[Kind, typer.Argument(help="Which analysis.")],
     source: Annotated[
         str | None, typer.Argument(help="A run's folder, a benchmark, or a file of prompts or traces.")
     ] = None,
@@ -30,7 +29,9 @@ def analyze(
         str | None, flag(None, "Where analysis/ is written.", metavar="FOLDER", show_default="the run")
     ] = None,
     overwrite: Annotated[bool, flag(None, "Keep no copy of the last analysis of this kind.", "--overwrite")] = False,
-    limit: Annotated[int | None, flag(None, "Take this many prompts.", show_default="20, or a whole file")] = None,
+    limit: Annotated[
+        int | None, flag(None, "Take this many prompts.", show_default=f"{DEFAULT_LIMIT}, or a whole file")
+    ] = None,
     as_json: Annotated[bool, flag(None, "Print JSON.", "--json")] = False,
     attention_top: Annotated[
         int | None,
@@ -62,7 +63,7 @@ def analyze(
         str | None, flag(MODEL, "A Hub id, an alias or a folder.", "--model", "-m", show_default="the run's")
     ] = None,
     tau: Annotated[str | None, flag(SWEEP, "A number, list or range.", show_default="the analysis's own")] = None,
-    tau_from: flags.TauFromFlag = "prompt",
+    tau_from: flags.TauFromFlag = str(Experiment.tau_from),
     n: flags.SamplesFlag = 1,
     seed: Annotated[int, flag(SWEEP, "The same seed gives the same traces.")] = 0,
     temperature: Annotated[
@@ -70,7 +71,7 @@ def analyze(
         flag(
             SAMPLING,
             "A number. For cts, a list or range to sweep as well as τ.",
-            show_default=f"{Options.temperature}; for cts, 0.4:1.2:0.2",
+            show_default=f"{Options.temperature}; for cts, {CTS_TEMPERATURES}",
         ),
     ] = None,
     top_p: flags.TopPFlag = Options.top_p,
@@ -101,8 +102,7 @@ def analyze(
     stderr.print(safe(f"Wrote {', '.join(map(str, analysis.files))}", "dim"))
 
 
-def print_analysis(analysis: "Analysis", run: str = "") -> None:
-    from thermo_engine.evaluation.analyses import TITLES
+def print_analysis(analysis: Analysis, run: str = "") -> None:
     from thermo_engine.evaluation.report.tables import shown
 
     stdout.print(Text(TITLES[analysis.kind], "bold") + safe(f" ({run})" if run else "", one_line=True))

@@ -42,7 +42,7 @@ def bench(
             f"--prompt-tokens and --max-tokens add up to {length:,}, and the model holds "
             f"{checkpoint.config.max_positions:,} tokens"
         )
-    from thermo_engine.api.engine import EngineClient
+    from thermo_engine.api.client import EngineClient
     from thermo_engine.kernels.machine import describe_machine
     from thermo_engine.profiling import measure
 

@@ -23,7 +23,7 @@ _ANSWER_WIDTH = 40  # In a terminal.
 
 
 def print_result(result: Result, *, titled: bool) -> None:
-    """With a vote among several traces, the reply of one that won. Otherwise, every reply."""
+    """Prints a winning trace's reply if several traces voted, and otherwise every reply."""
     traces, vote = result.traces, result.vote
     if titled:
         title = safe(f"[{result.id}] {result.prompt if isinstance(result.prompt, str) else ''}", "bold", one_line=True)
@@ -174,7 +174,7 @@ class LiveProgress:
             table.add_column(header, justify="right" if header in ("done", "tokens") else "left", no_wrap=True)
         for index, variant in enumerate(job.variants[: max(stderr.height - 4, 1)]):
             row = rows.get(index, _Row())
-            label = tau_label(variant.mean, variant.given_map is not None)
+            label = tau_label(variant.mean_tau, variant.given_map is not None)
             label += f" at {variant.temperature:g}" if len(job.options.temperatures) > 1 else ""
             table.add_row(
                 label, f"{row.ended}/{n}", f"{row.tokens:,}", _tail(row, max(stderr.width - 26 - len(label), 8))

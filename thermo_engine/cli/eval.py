@@ -13,7 +13,7 @@ from thermo_engine.cli import flags
 from thermo_engine.cli.flags import PROMPT, SWEEP, VOTING, flag
 from thermo_engine.cli.terminal import print_json, print_warning, safe, sigterm_interrupts, stderr, stdout
 from thermo_engine.errors import counted
-from thermo_engine.evaluation.experiment import METHODS, Experiment
+from thermo_engine.evaluation.experiment import DTS_TEMPERATURES, METHODS, Experiment
 from thermo_engine.evaluation.manifest import GradedTask
 from thermo_engine.voting.rules import NamedMethod
 
@@ -64,10 +64,10 @@ def evaluate(
         flag(
             SWEEP,
             "A list or range for dts to sweep, or a number for the others.",
-            show_default=f"0.2:1.2:0.1 and {Options.temperature}",
+            show_default=f"{DTS_TEMPERATURES} and {Options.temperature}",
         ),
     ] = None,
-    tau_from: flags.TauFromFlag = "prompt",
+    tau_from: flags.TauFromFlag = str(Experiment.tau_from),
     tau_until: flags.TauUntilFlag = None,
     tau_gain: flags.TauGainFlag = None,
     tau_gate: flags.TauGateFlag = None,
@@ -82,7 +82,7 @@ def evaluate(
     max_tokens: flags.MaxTokensFlag = None,
     min_tokens: flags.MinTokensFlag = Experiment.min_tokens,
     stop: flags.StopFlag = None,
-    speculate: flags.SpeculateFlag = "auto",
+    speculate: flags.SpeculateFlag = Experiment.speculate,
     instruction: Annotated[
         str | None, flag(PROMPT, "Text to follow each problem.", show_default="the benchmark's; none for a file")
     ] = None,
@@ -98,7 +98,7 @@ def evaluate(
     vote: Annotated[
         NamedMethod,
         flag(VOTING, "The report always has the first two; confidence adds itself, and implies --logprobs.", "--vote"),
-    ] = "difficulty",
+    ] = Experiment.vote,
     early_stop_confidence: flags.EarlyStopConfidenceFlag = Experiment.early_stop_confidence,
 ) -> None:
     """Compare sampling methods on a benchmark or your own problems, in a run that can be resumed."""

@@ -27,7 +27,7 @@ from thermo_engine.readers import PromptRow, implied_task, read_prompts, read_te
 from thermo_engine.workers import open_engines
 
 if TYPE_CHECKING:
-    from thermo_engine.api.engine import EngineClient
+    from thermo_engine.api.client import EngineClient
     from thermo_engine.workers.pool import WorkerPool
 
 
@@ -121,7 +121,10 @@ def generate(
 
 
 def _overrides(row: PromptRow) -> Any:
-    """In Parquet each row has every field that any row sets, so a field with no value sets nothing."""
+    """Reads a row's own options.
+
+    In Parquet each row has every field that any row sets, so an empty one sets nothing.
+    """
     cell = row.row.structure("overrides")
     if not isinstance(cell, dict):
         return cell
@@ -233,7 +236,7 @@ class _Printer:
 
     @contextmanager
     def _outliving_stdout(self) -> Iterator[None]:
-        """With a file to write, a reader that has gone is no reason to stop."""
+        """Ignores a closed standard output, since the results still go to a file."""
         try:
             yield
             sys.stdout.flush()

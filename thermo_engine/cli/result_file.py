@@ -16,7 +16,7 @@ from thermo_engine.api.job import Job
 from thermo_engine.api.results import FORMAT_VERSION
 from thermo_engine.errors import InputError
 from thermo_engine.outputs import has_content
-from thermo_engine.readers.decoding import MAX_ROW_BYTES
+from thermo_engine.readers.text_files import MAX_ROW_BYTES
 from thermo_engine.voting import VoteTracker, confidence_weight
 
 Record = dict[str, Any]
@@ -226,7 +226,7 @@ class StoredResults:
             for name, value in wanted.items()
             if name in stored and stored[name] != json.loads(json.dumps(value))
         ]
-        variants = [(v.mean, v.given_map, v.temperature, sample) for v in job.variants for sample in v.samples]
+        variants = [(v.mean_tau, v.given_map, v.temperature, sample) for v in job.variants for sample in v.samples]
         if [(t["tau"], t.get("tau_map"), t["temperature"], t["sample"]) for t in traces] != variants:
             differences.append("its traces have another --tau, --temperature or -n")
         if record["prompt_token_ids"] != job.tokens and not differences:

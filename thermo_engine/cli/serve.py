@@ -14,7 +14,7 @@ from thermo_engine.cli import flags
 from thermo_engine.cli.flags import SWEEP, flag
 from thermo_engine.cli.terminal import print_warning, safe, stderr
 from thermo_engine.errors import InputError, needs_extra
-from thermo_engine.server.policy import MAX_TOKENS_COMPLETION, Policy
+from thermo_engine.server.config import MAX_TOKENS_COMPLETION, ServerConfig
 
 SERVER = "Server"
 _MAX_TOKENS_DEFAULT = f"{MAX_TOKENS} in a chat, {MAX_TOKENS_THINKING} when thinking, {MAX_TOKENS_COMPLETION} otherwise"
@@ -83,7 +83,7 @@ def serve(
         defaults["tau"] = parse_taus(tau)
     if tau_gain is not None:
         defaults["tau_gain"] = parse_gains(tau_gain, parse_taus(tau or 1.0))
-    policy = Policy(
+    server_config = ServerConfig(
         model_name=served_model_name or model,
         api_key=api_key,
         max_body=parse_size(max_body, "--max-body"),
@@ -91,8 +91,10 @@ def serve(
         max_requests=max_requests,
         defaults=defaults,
     )
-    plain = policy.options({})
-    for options in (plain, policy.options({"vote": "difficulty"})) if n != 1 or early_stop != "off" else (plain,):
+    plain = server_config.options({})
+    for options in (
+        (plain, server_config.options({"vote": "difficulty"})) if n != 1 or early_stop != "off" else (plain,)
+    ):
         if options.traces > max_traces:
             raise InputError(f"--tau and -n ask for {options.traces:,} traces; raise --max-traces from {max_traces}")
     with needs_extra("serve", "serve"):
@@ -106,13 +108,13 @@ def serve(
             make_jobs(checkpoint, {"0": "Hello"}, plain)
         with needs_extra("serve", "serve"):
             from thermo_engine.server.app import make_app
-        from thermo_engine.api.engine import EngineClient
+        from thermo_engine.api.client import EngineClient
 
         with EngineClient(checkpoint, config) as engine:
             about = "{backend}, {dtype}".format(**engine.settings)
-            ready = safe(f"Serving {policy.model_name} ({about}) at {url_of(listener)}/v1")
+            ready = safe(f"Serving {server_config.model_name} ({about}) at {url_of(listener)}/v1")
             signal.signal(signal.SIGTERM, lambda *_: _done())
-            Server(make_app(engine, policy), lambda: stderr.print(ready)).run([listener])
+            Server(make_app(engine, server_config), lambda: stderr.print(ready)).run([listener])
 
 
 def _done() -> None:

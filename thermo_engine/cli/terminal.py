@@ -70,7 +70,7 @@ class NoteHandler(logging.Handler):
 
 
 def print_json(record: Mapping[str, object]) -> None:
-    """One line of ASCII, which no encoding can damage and no terminal can take for a command."""
+    """Prints one line of ASCII, which no encoding can damage and no terminal can take for a command."""
     sys.stdout.write(json.dumps(record, allow_nan=False) + "\n")
     sys.stdout.flush()
 

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from thermo_engine.answers import Equivalence, Task
+from thermo_engine.api.options import Options
 from thermo_engine.cli.flags import (
     VOTING,
     BetaFlag,
@@ -24,7 +25,7 @@ from thermo_engine.evaluation.folder import RunFolder
 from thermo_engine.evaluation.grades import Grade, GradedRun, grade_run
 from thermo_engine.readers import RecordedProblem, RecordedTrace, read_problems, refuse_column_flags
 from thermo_engine.voting import EarlyStop, Vote, VoteRule, VoteTracker
-from thermo_engine.voting.rules import NamedMethod
+from thermo_engine.voting.rules import DEFAULT_METHOD, NamedMethod
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,11 @@ def vote(
             help="How the traces choose one answer. confidence weighs each by exp(mean log-probability).",
             rich_help_panel=VOTING,
         ),
-    ] = "difficulty",
+    ] = DEFAULT_METHOD,
     theta: ThetaFlag = VoteRule.theta,
     beta: BetaFlag = VoteRule.beta,
     low: LowFlag = None,
-    early_stop: EarlyStopFlag = "off",
+    early_stop: EarlyStopFlag = Options.early_stop,
     early_stop_confidence: EarlyStopConfidenceFlag = VoteRule.stop_confidence,
     as_json: JsonFlag = False,
 ) -> None:

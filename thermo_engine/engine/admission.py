@@ -28,7 +28,10 @@ class Pages:
 
 
 class Admission:
-    """Each caller has a queue, and the one with the fewest running traces goes next."""
+    """The waiting traces, and the rule for starting them.
+
+    Each caller has a queue, and the one with the fewest running traces goes next.
+    """
 
     def __init__(self, batch: Batch, costs: CostModel) -> None:
         self._batch, self._pool, self._costs = batch, batch.pages.pool, costs
@@ -42,7 +45,7 @@ class Admission:
         return (sequence for queue in self._queues.values() for sequence in queue if not sequence.finish_reason)
 
     def add(self, sequences: list[Sequence], *, first: bool = False) -> None:
-        """They are all of one request."""
+        """Queues traces of one request: at the back, or with `first` at the front."""
         queue = self._queues.setdefault(sequences[0].request.caller, deque())
         queue.extendleft(sequences) if first else queue.extend(sequences)
         self.reconsider()

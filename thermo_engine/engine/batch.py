@@ -28,9 +28,17 @@ from numpy.typing import NDArray
 from thermo_engine.engine.pages import PagePool, PageTables
 from thermo_engine.engine.sequence import Sequence
 from thermo_engine.kernels.step import (
+    DRAW_FORCED,
+    DRAW_LEADER,
+    DRAW_OUTPUT,
+    DRAW_POSITION,
+    DRAW_SLOT,
     FAILED,
     NO_GATE,
     NOT_FORCED,
+    SAMPLED_ENTROPY,
+    SAMPLED_TOKEN,
+    SLOT_GATE,
     Floats,
     Indices,
     Rows,
@@ -42,6 +50,11 @@ from thermo_engine.kernels.step import (
 Mask = NDArray[np.bool_]
 
 NEVER = np.iinfo(np.int32).max  # A position that no trace reaches.
+_NO_STOP_TOKEN = FAILED  # Pads a slot's stop tokens. A failed draw ends a trace anyway, so matching it does no harm.
+# What a slot's request wants of the sampler, beyond a token. `_Layout` sums these up for a step.
+_WANTS = np.dtype(
+    [("measure", bool), ("penalised", bool), ("attention_top", int), ("top_logprobs", int), ("reads_logits", bool)]
+)
 
 
 class Reading(NamedTuple):
@@ -65,7 +78,7 @@ class ScheduledStep:
     readings: list[Reading]
     slots: Indices  # [draws]
     positions: Indices  # [draws]: where each drawn token goes.
-    epochs: Indices  # [draws]
+    epochs: Indices  # [draws]: of each slot when the step was built. See `Batch._epoch`.
     can_overlap: bool = True  # Whether the next step may be launched before this one's tokens are known.
 
 
@@ -92,22 +105,44 @@ class Batch:
         self.size = size = len(arrays.tables)
         self.sequences: dict[int, Sequence] = {}  # By slot, oldest first.
         self.pages = PageTables(arrays, pool)
-        self.tokens, self.gains = np.zeros((size, 0), np.int32), np.zeros((size, 0), np.float32)  # By position.
-        self.prompt_length, self.length, self.known, self.max_length = np.zeros((4, size), np.int64)
+        self._arrays = arrays
+        self._free = list(reversed(range(size)))
+        self._ages = itertools.count()
+
+        # Where each trace stands. `tokens` and `gains` have a column for each position.
+        self.tokens = np.zeros((size, 0), np.int32)
+        self.gains = np.zeros((size, 0), np.float32)
+        self.prompt_length = np.zeros(size, np.int64)
+        self.length = np.zeros(size, np.int64)  # Of the prompt and the reply so far.
+        self.known = np.zeros(size, np.int64)  # That length, plus the forced tokens.
         self.computed = np.zeros(size, np.int64)  # Positions whose keys and values are cached, or on their way.
+        self.max_length = np.zeros(size, np.int64)
         self.event_at = np.zeros(size, np.int64)  # The length at which it ends, or its budget must be checked.
-        self.fork_at = np.full(size, NEVER)  # For a leader whose followers have other τ: where τ starts.
+        # A step records each slot's epoch. A fork, a preemption or a rollback raises it, which discards the draws that
+        # a pending step makes for that slot.
+        self._epoch = np.zeros(size, np.int64)
+
+        # Whose it is, and with which traces it shares a row.
+        self.age = np.zeros(size, np.int64)  # The order of admission. The lowest is the oldest.
+        self.request_serial = np.zeros(size, np.int64)
+        self.trace_index = np.zeros(size, np.int64)
         self.leader = np.arange(size)
-        self.age, self.request_serial, self.trace_index = np.zeros((3, size), np.int64)
-        self.streamed, self.endless = np.zeros((2, size), bool)  # An endless trace has no stop token.
-        self.speculates, self.ngrams = np.zeros(size, bool), np.full(size, None)
-        self.drafted, self._accepted = np.zeros((2, size), np.int64)
-        self._arrays, self._free, self._ages = arrays, list(reversed(range(size))), itertools.count()
-        self.gated, self._awaits_closing = np.zeros((2, size), bool)
-        self._closing_tokens = np.zeros(0, bool)  # The same for every request that has them.
-        self._stop_ids: list[Indices] = []  # Each slot's first stop token, its second, and so on, or FAILED.
-        self._wants = np.zeros((size, 5), np.int64)  # The last five fields of `_Layout`.
-        self._epoch = np.zeros(size, np.int64)  # Raised to void a slot's draws in a step that is still pending.
+        self.fork_at = np.full(size, NEVER)  # For a leader whose followers have other τ: where τ starts.
+
+        # What its request asks for.
+        self.streamed = np.zeros(size, bool)
+        self.endless = np.zeros(size, bool)  # It has no stop token.
+        self.gated = np.zeros(size, bool)  # Its τ depends on the decoding entropy.
+        self._awaits_closing = np.zeros(size, bool)  # Its τ ends when its thinking closes.
+        self._closing_tokens = np.zeros(0, bool)  # By token id. The same for every request that has them.
+        self._stop_ids: list[Indices] = []  # Each slot's first stop token, its second, and so on.
+        self._wants = np.zeros(size, _WANTS)
+
+        # Speculation.
+        self.speculates = np.zeros(size, bool)
+        self.ngrams = np.full(size, None)
+        self.drafted = np.zeros(size, np.int64)
+        self._accepted = np.zeros(size, np.int64)
 
     # Each step
 
@@ -130,15 +165,10 @@ class Batch:
             leaders, positions = leaders[draw_outputs], positions[draw_outputs]
 
         table = np.empty((len(slots), 5), np.int32)
-        table[:, 0], table[:, 1], table[:, 2], table[:, 3], table[:, 4] = (
-            draw_outputs,
-            slots,
-            leaders,
-            positions,
-            NOT_FORCED,
-        )
+        table[:, DRAW_OUTPUT], table[:, DRAW_SLOT], table[:, DRAW_LEADER] = draw_outputs, slots, leaders
+        table[:, DRAW_POSITION], table[:, DRAW_FORCED] = positions, NOT_FORCED
         if len(forced := (positions < self.known[slots]).nonzero()[0]):
-            table[forced, 4] = self.tokens[slots[forced], positions[forced]]
+            table[forced, DRAW_FORCED] = self.tokens[slots[forced], positions[forced]]
         tokens, gains = self.tokens[row_slots, row_positions], self.gains[row_slots, row_positions]
         attention_top = layout.attention_top if len(outputs) else 0
         return ScheduledStep(
@@ -157,11 +187,11 @@ class Batch:
     def defer(self, step: ScheduledStep) -> None:
         """Lets the next step be built before this one's tokens are known: it will take them on the device."""
         unknown = ((self._epoch[step.slots] == step.epochs) & (step.positions >= self.known[step.slots])).nonzero()[0]
-        self.tokens[step.slots[unknown], step.positions[unknown]] = ~unknown
+        self.tokens[step.slots[unknown], step.positions[unknown]] = ~unknown  # See `Rows.tokens`.
 
     def accept(self, step: ScheduledStep, results: Floats) -> tuple[Indices, list[Sequence]]:
         """Takes the sampler's results. Returns the draws that were kept, and the traces that have finished."""
-        slots, positions, tokens = step.slots, step.positions, results[:, 0].astype(np.int64)
+        slots, positions, tokens = step.slots, step.positions, results[:, SAMPLED_TOKEN].astype(np.int64)
         stops = tokens == FAILED  # Nothing that a step computed after one of these tokens can be kept.
         for stop_ids in self._stop_ids:
             stops |= tokens == stop_ids[slots]
@@ -180,7 +210,7 @@ class Batch:
         self.length[slots] = lengths = positions + 1  # Of a slot's several draws, the last one counts.
         np.maximum(self.known, self.length, out=self.known)
         if count_nonzero(self.gated):
-            self.gains[slots, positions] *= results[kept, 2] > self._arrays.reals[slots, -1]
+            self.gains[slots, positions] *= results[kept, SAMPLED_ENTROPY] > self._arrays.reals[slots, SLOT_GATE]
 
         if len(followers := self.layout.followers):
             leaders, last = self.leader[followers], self.length[followers] - 1
@@ -191,7 +221,7 @@ class Batch:
         return kept[tokens != FAILED], [*filter(None, map(self._on_event, slots[events].tolist()))]
 
     def _verify(self, step: ScheduledStep, tokens: Indices, stops: Mask, in_chain: Mask) -> Mask:
-        """Which draws stand, where a slot has several. Each was made on the guess that the ones before it were right.
+        """Finds the draws to keep, where a slot has several. Each assumed that the guesses before it were right.
 
         So a chain is kept up to its first draw that differs from the guess or stops, and the rest is taken back.
         """
@@ -199,17 +229,17 @@ class Batch:
         first_of_chain = np.arange(len(slots)) - (positions - self.length[slots])
         breaks = stops | (tokens != self.tokens[slots, positions])
         breaks_before = breaks.cumsum() - breaks
-        stands: Mask = (breaks_before == breaks_before.take(first_of_chain, mode="clip")) & (
+        is_kept: Mask = (breaks_before == breaks_before.take(first_of_chain, mode="clip")) & (
             self._epoch[slots] == step.epochs
         )
-        cut_short, on_draft = stands & breaks & has_next, has_next & (positions >= self.known[slots])
+        cut_short, on_draft = is_kept & breaks & has_next, has_next & (positions >= self.known[slots])
         self.computed[slots[cut_short]] = positions[cut_short]
-        self._accepted += np.bincount(slots[stands & ~breaks & on_draft], minlength=self.size)
+        self._accepted += np.bincount(slots[is_kept & ~breaks & on_draft], minlength=self.size)
         # A draft's NaN can reach the rows before it, as 0 × NaN. So such a failed draw is made again, with no drafts.
         if count_nonzero(doubtful := cut_short & on_draft & (tokens == FAILED)):
             self.computed[slots[doubtful]] -= 1
-            self.speculates[slots[doubtful]] = stands[doubtful] = False
-        return stands
+            self.speculates[slots[doubtful]] = is_kept[doubtful] = False
+        return is_kept
 
     @cached_property
     def layout(self) -> _Layout:
@@ -217,13 +247,21 @@ class Batch:
         leaders = self.leader[slots]
         running = slots[np.lexsort((self.age[leaders], self.trace_index[leaders], self.request_serial[slots]))]
         leads, group_sizes = self.leader[running] == running, np.bincount(leaders, minlength=self.size)
-        measure, penalised, _, top_logprobs, _ = self._wants[slots].max(axis=0, initial=0).tolist()
+        wants, tops = self._wants[slots], self._wants["attention_top"]
         # A step measures attention entropy over one K, which the oldest trace chooses. Those with another K wait.
-        tops, readers = self._wants[:, 2], slots[self._wants[slots, 4] > 0].tolist()
         top = int(next(iter(tops[slots][tops[slots] > 0]), 0))
-        computing = (group_sizes > 0) & ((tops == 0) | (tops == top))
-        wants = bool(measure), bool(penalised), top, top_logprobs, readers
-        return _Layout(running, running[leads], running[~leads], group_sizes, computing, *wants)
+        return _Layout(
+            running=running,
+            leaders=running[leads],
+            followers=running[~leads],
+            group_sizes=group_sizes,
+            computing=(group_sizes > 0) & ((tops == 0) | (tops == top)),
+            measure=bool(count_nonzero(wants["measure"])),
+            penalised=bool(count_nonzero(wants["penalised"])),
+            attention_top=top,
+            top_logprobs=int(wants["top_logprobs"].max(initial=0)),
+            readers=slots[wants["reads_logits"]].tolist(),
+        )
 
     def _reading(self, slot: int, output_slots: Indices, positions: Indices) -> Reading:
         own, reader = np.flatnonzero(output_slots == slot), self.sequences[slot].request.logits_reader
@@ -233,7 +271,7 @@ class Batch:
     # Events
 
     def add(self, sequence: Sequence, leader: int | None = None) -> int:
-        """Gives it a slot, and no pages yet. A `leader` has the same tokens, and has computed none of them."""
+        """Gives the trace a slot, and no pages yet. A `leader` has the same tokens, and has computed none of them."""
         request, sampling, schedule = sequence.request, sequence.request.sampling, sequence.request.schedule
         slot = sequence.slot = self._free.pop()
         length, max_length = len(sequence.tokens), len(request.prompt) + request.max_tokens
@@ -251,7 +289,7 @@ class Batch:
         self.speculates[slot], self.ngrams[slot] = request.speculate and not gated, request.ngrams
         if sequence.tau_ends and schedule.closing_tokens is not None:
             self._awaits_closing[slot], self._closing_tokens = True, schedule.closing_tokens
-        padded = itertools.chain(request.stop_ids, itertools.repeat(FAILED))
+        padded = itertools.chain(request.stop_ids, itertools.repeat(_NO_STOP_TOKEN))
         for stop_ids, stop_id in zip(self._stop_ids, padded, strict=False):
             stop_ids[slot] = stop_id
         measure, reads = sampling.measure or gated, request.logits_reader is not None
@@ -306,7 +344,10 @@ class Batch:
         self._fork(due[np.array(differs, bool)], self._tau_key)
 
     def _fork(self, followers: Indices, key: Callable[[int], Hashable]) -> None:
-        """These leave their leaders. Those of one leader with the same key stay together, on the leader's pages."""
+        """Detaches followers from their leaders.
+
+        Those of one leader with the same key stay together, and share its pages.
+        """
         if not len(followers):
             return
         new_leaders: dict[tuple[int, Hashable], int] = {}
@@ -355,7 +396,7 @@ class Batch:
         self.event_at[slot] = min(due, self.max_length[slot])
 
     def _force(self, slot: int, tokens: list[int]) -> None:
-        """They come next, over any that were forced before."""
+        """Makes `tokens` the slot's next tokens, in place of any that were forced before."""
         begin = self.length[slot]
         if tokens := tokens[: self.max_length[slot] - begin]:
             self.tokens[slot, begin : begin + len(tokens)] = tokens
@@ -369,7 +410,10 @@ class Batch:
         self._epoch[slot] += 1
 
     def _last_token(self, slot: int) -> tuple[int, int]:
-        """With the length, since a follower's draw may have been voided while its leader's stood."""
+        """Returns the slot's length and last token.
+
+        The length matters because a follower's draw may have been discarded while its leader's was kept.
+        """
         length = int(self.length[slot])
         return length, int(self.tokens[slot, length - 1])
 
@@ -383,7 +427,7 @@ class Batch:
             shape = self.size, max(tokens, 2 * width)
             self.tokens, self.gains = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
             self.tokens[used, :width], self.gains[used, :width] = (table[used] for table in old)
-        self._stop_ids += [np.full(self.size, FAILED) for _ in range(stop_ids - len(self._stop_ids))]
+        self._stop_ids += [np.full(self.size, _NO_STOP_TOKEN) for _ in range(stop_ids - len(self._stop_ids))]
 
     def _forget_layout(self) -> None:
         vars(self).pop("layout", None)

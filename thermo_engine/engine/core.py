@@ -19,7 +19,7 @@ from thermo_engine.engine.batch import ScheduledStep
 from thermo_engine.engine.scheduler import Scheduler
 from thermo_engine.engine.sequence import Request, Sequence
 from thermo_engine.errors import SlowReader, ThermoError
-from thermo_engine.kernels.step import Floats, Indices
+from thermo_engine.kernels.step import SAMPLED_LOGPROB, SAMPLED_TOKEN, Floats, Indices
 
 
 class Launch(Protocol):
@@ -89,7 +89,7 @@ class EngineCore:
         self._thread.start()
 
     def submit(self, sequences: list[Sequence]) -> None:
-        """They are all of one request. The caller leaves each alone until it comes back finished."""
+        """Queues the traces of one request. The caller must not touch a trace until it comes back finished."""
         self._send(lambda: self._add(sequences))
 
     def change_model(self, change: Callable[[], None]) -> None:
@@ -122,7 +122,7 @@ class EngineCore:
             self._commands.put(lambda: self._cancel(unwanted))
 
     def load(self) -> Load:
-        """The numbers may be of different moments."""
+        """Returns the load. It is read without a lock, so the numbers may not agree exactly."""
         scheduler, running = self.scheduler, len(self.scheduler.batch.sequences)
         waiting = max(len(self._unfinished) - running, 0)
         return Load(running, waiting, scheduler.pool.in_use, scheduler.pool.capacity, scheduler.preemptions)
@@ -180,10 +180,10 @@ class EngineCore:
         batch, slots, outputs = self.scheduler.batch, step.slots[draws], {}
         serials = batch.request_serial[slots]
         starts = ((serials[1:] != serials[:-1]).nonzero()[0] + 1).tolist()
-        indices, tokens = batch.trace_index[slots].tolist(), results[:, 0].astype(np.int64).tolist()
+        indices, tokens = batch.trace_index[slots].tolist(), results[:, SAMPLED_TOKEN].astype(np.int64).tolist()
         for begin, end in pairwise([0, *starts, len(slots)]):
             request = batch.sequences[slots[begin]].request
-            measures = results[begin:end, 1:].tolist() if request.sampling.measure else []
+            measures = results[begin:end, SAMPLED_LOGPROB:].tolist() if request.sampling.measure else []
             gains = []
             if request.schedule.gate is not None:
                 gains = batch.gains[slots[begin:end], step.positions[draws[begin:end]] - 1].tolist()
@@ -225,7 +225,10 @@ class EngineCore:
         self._report({}, sequences)
 
     def _fail(self, error: BaseException, failed: list[Sequence]) -> None:
-        """Only steps that were launched reach the prefix cache, so the engine can go on."""
+        """Ends these traces, and sends the error to their callers.
+
+        The engine can go on, since only steps that were launched reach the prefix cache.
+        """
         self._unfinished.difference_update(failed)
         for sequence in failed:
             sequence.finish_reason = "error"

@@ -11,7 +11,10 @@ from thermo_engine.checkpoint import ModelConfig
 
 @dataclass(frozen=True)
 class CostModel:
-    """Seconds. A step reads the weights once and each trace's cache once, and does arithmetic for each row."""
+    """Estimates the time of a step, in seconds.
+
+    A step reads the weights once and each trace's cache once, and does arithmetic for each row.
+    """
 
     weights: float  # To read the weights.
     cached_token: float  # To read one token's keys and values.

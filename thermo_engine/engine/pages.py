@@ -9,9 +9,10 @@ from thermo_engine.kernels.step import Indices, SlotArrays
 
 
 class PagePool:
-    """A page is in use, idle (nobody holds it, but the prefix cache remembers it), free, or never yet touched.
+    """Allocates the pages of the KV cache, and is the prefix cache.
 
-    Touching a page commits its memory, so beyond `max_idle` idle pages the oldest is reused first.
+    A page is in use, idle (nobody holds it, but the prefix cache remembers it), free, or never yet touched. Touching a
+    page commits its memory, so beyond `max_idle` idle pages the oldest is reused first.
     """
 
     def __init__(self, capacity: int, page_size: int, max_idle: int | None = None) -> None:

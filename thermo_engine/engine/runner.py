@@ -18,7 +18,7 @@ from thermo_engine.engine.pages import PagePool
 from thermo_engine.errors import InputError, ThermoError, option
 from thermo_engine.kernels.machine import usable_memory
 from thermo_engine.kernels.state import download, upload
-from thermo_engine.kernels.step import Floats, SlotArrays
+from thermo_engine.kernels.step import DRAW_OUTPUT, Floats, SlotArrays
 
 IDLE_BYTES = 128 << 20  # How far the prefix cache alone may grow the host's memory.
 WORKING_BYTES = 1536 << 20  # Left free on a GPU for activations, graphs, the slots' tables and cuBLAS.
@@ -81,10 +81,10 @@ class Runner:
             )
 
     def launch(self, step: ScheduledStep) -> Callable[[], Floats]:
-        """Nothing in it waits for the device. The function that it returns does, and gives a row for each draw.
+        """Starts the step without waiting for the device, and returns a function that waits for its results.
 
-        The columns are the token, its log-probability and the decoding entropy. If the step has attention entropy or
-        top log-probabilities, the former follows, then the top ids, then their log-probabilities.
+        They have a row for each draw: the token, its log-probability and the decoding entropy. If the step measures
+        more, then the attention entropy, the top ids and their log-probabilities follow.
         """
         backend, state, draws = self.backend, self._state, len(step.slots)
         with memory_advice(), backend.active():
@@ -105,10 +105,10 @@ class Runner:
     def _sample(self, step: ScheduledStep, first_draw: int, hidden: Tensor, entropy: Tensor | None) -> Tensor:
         """Some of the step's draws. `hidden` and `entropy` [outputs, layers, heads] have a row for each output."""
         table = step.draws.table[first_draw : first_draw + DRAWS_AT_ONCE]
-        first, end = int(table[0, 0]), int(table[-1, 0]) + 1
+        first, end = int(table[0, DRAW_OUTPUT]), int(table[-1, DRAW_OUTPUT]) + 1
         if first:
             table = table.copy()
-            table[:, 0] -= first
+            table[:, DRAW_OUTPUT] -= first
         logits = self.decoder.logits(hidden[first:end], self._logits[: end - first])
         sampled = self._state.sampled[first_draw : first_draw + len(table)]
         self.backend.sample(logits, step.draws._replace(table=table), self._state, sampled)
@@ -124,7 +124,7 @@ class Runner:
         if step.top_logprobs:
             best = logits.log_softmax(-1).topk(min(step.top_logprobs, logits.shape[1]))
             measures += [best.indices.float(), best.values]
-        return torch.cat([sampled, torch.cat(measures, 1)[upload(table[:, 0], logits.device)]], 1)
+        return torch.cat([sampled, torch.cat(measures, 1)[upload(table[:, DRAW_OUTPUT], logits.device)]], 1)
 
 
 _MEMORY_ADVICE = (

@@ -16,7 +16,10 @@ from thermo_engine.kernels.step import Indices, SlotArrays
 
 
 class Scheduler:
-    """A request's prompt and `max_tokens` must fit the pool when it runs alone, so the oldest can always go on."""
+    """Builds each step: admits traces, gives them pages, and preempts them.
+
+    A request's prompt and `max_tokens` must fit the pool when it runs alone, so the oldest can always go on.
+    """
 
     def __init__(self, arrays: SlotArrays, pool: PagePool, costs: CostModel, step_tokens: int) -> None:
         self.pool = pool
@@ -27,6 +30,7 @@ class Scheduler:
         self.preemptions = 0
 
     def schedule(self) -> ScheduledStep | None:
+        """Admits and forks traces, sets how far each gets, allocates pages, adds drafts, and builds the step."""
         batch = self.batch
         self.waiting.admit(self._preempt)
         batch.fork_where_tau_starts()
@@ -48,7 +52,7 @@ class Scheduler:
         return step
 
     def advance(self, step: ScheduledStep) -> None:
-        """The step has been launched, so whatever runs after it will find its keys and values."""
+        """Records that the step was launched, so that later steps can count on its keys and values."""
         batch = self.batch
         for slot in ((step.end > batch.computed) & (batch.computed < batch.prompt_length)).nonzero()[0].tolist():
             begin, end = int(batch.computed[slot]), int(min(step.end[slot], batch.prompt_length[slot]))
@@ -58,7 +62,7 @@ class Scheduler:
         batch.computed[:] = step.end
 
     def finish(self, sequences: list[Sequence]) -> None:
-        """They have their finish reasons. Any that was waiting is dropped when it reaches the head of its queue."""
+        """Frees the slots of finished traces. One that was waiting is dropped when it reaches the head of its queue."""
         self.batch.remove([sequence.slot for sequence in sequences if sequence.slot is not None])
         self.waiting.learn(sequences)
         if self.drafter and not self.batch.sequences:
@@ -100,7 +104,7 @@ class Scheduler:
             self.pool.remember(key, page)
 
     def _short_of_pages(self, end: Indices) -> list[int]:
-        """Those that have simply filled their last page get the next at once. Returns the others, oldest first."""
+        """Gives a page to each slot that needs only its next one. Returns the slots that need more, oldest first."""
         batch, pages = self.batch, self.batch.pages
         if not len(slots := ((end > pages.writable) & (end > batch.computed)).nonzero()[0]):
             return []
@@ -111,7 +115,10 @@ class Scheduler:
         return self._oldest_first(slots)
 
     def _make_room(self, slot: int, end: Indices, copies: list[tuple[int, int]]) -> None:
-        """Gets it pages up to its end, from younger traces if need be. If it is the youngest, it sits this step out."""
+        """Allocates the slot's pages up to its end, and preempts younger traces if need be.
+
+        If it is the youngest itself, it is left out of this step.
+        """
         batch = self.batch
         begin = int(batch.computed[slot])
         while slot in batch.sequences and not batch.pages.make_room(slot, begin, int(end[slot]), copies):
@@ -122,7 +129,7 @@ class Scheduler:
             end[youngest] = 0
 
     def _add_drafts(self, slots: Indices, counts: Indices, end: Indices) -> None:
-        """No trace is preempted for them. Where no page is available, a chain ends with the slot's last page."""
+        """Extends `end` by each slot's drafts, as far as free pages allow. No trace is preempted for a draft."""
         batch, pages = self.batch, self.batch.pages
         short = (end[slots] + counts > pages.writable[slots]).nonzero()[0]
         pages.extend(slots[short[: self.pool.available]])
@@ -131,7 +138,7 @@ class Scheduler:
         batch.drafted[slots] += counts
 
     def _preempt(self, slot: int) -> None:
-        """Its pages go to the prefix cache, so some may still be there when it resumes."""
+        """Puts the trace back in its queue. Its pages go to the prefix cache, where some may last until it resumes."""
         batch, sequence = self.batch, self.batch.sequences[slot]
         self._cache_pages(slot, 0, int(min(batch.computed[slot], batch.length[slot])))
         batch.remove([slot])

@@ -25,7 +25,7 @@ from thermo_engine.errors import ThermoError, option
 from thermo_engine.kernels.interface import Backend, QKNormWeights, Step
 from thermo_engine.kernels.reference import ReferenceBackend
 from thermo_engine.kernels.state import DeviceState
-from thermo_engine.kernels.step import NOT_FORCED, Rows, SamplingBatch, SlotArrays
+from thermo_engine.kernels.step import DRAW_FORCED, NOT_FORCED, Rows, SamplingBatch, SlotArrays
 
 Places = list[tuple[int, int]]  # The slot and position of each row.
 
@@ -139,7 +139,7 @@ class Finding:
 
 
 def check_kernels(backend: AnyBackend, config: ModelConfig, only: str | None = None) -> list[Finding]:
-    """It goes on after a failure, so that one run shows every fault."""
+    """Runs each check. It goes on after a failure, so that one run shows every fault."""
     reference, findings = ReferenceBackend(backend.device, backend.dtype), []
     for kernel, operation in _operations(config, backend.cache_dtype):
         if only not in (None, kernel):
@@ -292,7 +292,7 @@ def _whole_step(fixture: KernelFixture) -> Tensor:
     for is_last in (False, False, True):  # The shared prompt, its last token under each τ, and the decode step.
         step = scheduler.schedule()
         assert step
-        step.draws.table[:, 4] = 100 + step.slots
+        step.draws.table[:, DRAW_FORCED] = 100 + step.slots
         if is_last:
             step.readings.append(Reading(lambda _, rows, __: logits.append(rows.clone()), 0, range(len(taus))))
         runner.launch(step)

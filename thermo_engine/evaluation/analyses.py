@@ -1,16 +1,20 @@
-"""An analysis as it is stored beside a run."""
+"""The kinds of analysis, and how one is stored beside a run. `report` and `--help` need no more of them than this."""
 
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from thermo_engine.errors import InputError, ThermoError, option
 from thermo_engine.evaluation.folder import RunFolder
 from thermo_engine.outputs import has_content, would_be_lost
 
+Kind = Literal["entropy", "quality", "cts", "fork"]
+
+DEFAULT_LIMIT = 20  # How many of a run's or a benchmark's problems are analysed.
+CTS_TEMPERATURES = "0.4:1.2:0.2"  # What `cts` sweeps by default, beside τ.
 FORMAT_VERSION = 1
 TITLES = {
     "entropy": "Decoding and attention entropy",

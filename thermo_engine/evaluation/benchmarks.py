@@ -128,7 +128,7 @@ def _own_file(name: str | os.PathLike[str]) -> Path:
 
 
 def _given_rows(given: Any, columns: Columns) -> Iterator[Row]:
-    """From a list of mappings, or anything that yields them, or a pandas table."""
+    """Reads rows from a list of mappings, or anything that yields them, or a pandas table."""
     records = given.to_dict("records") if hasattr(given, "itertuples") else given
     expected = "a list of rows such as {'problem': 'What is 1 + 1?', 'answer': 2}"
     if not isinstance(records, Iterable) or isinstance(records, Mapping | bytes) or not (records := list(records)):

@@ -19,7 +19,8 @@ from thermo_engine.evaluation.sandbox import Sandbox
 from thermo_engine.workers import open_engines
 
 if TYPE_CHECKING:
-    from thermo_engine.api.engine import Engine, EngineClient
+    from thermo_engine.api.client import EngineClient
+    from thermo_engine.api.engine import Engine
     from thermo_engine.workers.pool import WorkerPool
 
 _MEASURES = ("logprobs", "decoding_entropy", "attention_entropy", "gated")  # A row has those that its trace has.

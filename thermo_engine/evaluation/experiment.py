@@ -21,10 +21,11 @@ from thermo_engine.evaluation.benchmarks import Problems
 from thermo_engine.evaluation.manifest import SETTINGS, GradedTask
 from thermo_engine.readers import ColumnFlags, read_text
 from thermo_engine.voting import VoteRule
-from thermo_engine.voting.rules import NamedMethod
+from thermo_engine.voting.rules import DEFAULT_METHOD, NamedMethod
 
 if TYPE_CHECKING:
-    from thermo_engine.api.engine import Engine, EngineClient
+    from thermo_engine.api.client import EngineClient
+    from thermo_engine.api.engine import Engine
 
 # The paper's methods, each with what its name stands for.
 METHODS = {
@@ -35,7 +36,7 @@ METHODS = {
     "headwise": "a random τ for each head",
 }
 
-_WIDTH = 11
+DTS_TEMPERATURES = "0.2:1.2:0.1"  # As many as the τ of the default sweep.
 _MAP_VALUES = (0.9, 0.95, 1.0, 1.05, 1.1)
 
 Methods = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Mapping[str, Mapping[str, Any] | None]
@@ -62,7 +63,8 @@ class Grid:
         taus = None if tau is None else parse_taus(tau).tolist()
         temperatures = parse_temperatures(Options.temperature if temperature is None else temperature).tolist()
         swept = temperatures if len(temperatures) > 1 else None
-        width = len(taus or swept or range(_WIDTH))
+        usual_taus, usual_temperatures = parse_taus(Options.tau), parse_temperatures(DTS_TEMPERATURES)
+        width = len(taus or swept or usual_taus)
         if swept and len(swept) != width:
             raise InputError(
                 f"{option('tau')} has {width} values and {option('temperature')} has {len(swept)}; "
@@ -72,11 +74,13 @@ class Grid:
             _check_distinct(flag, values or [])
         fixed = Options.temperature if swept else temperatures[0]
         return cls(
-            taus or _spread(0.9, 1.1, width), swept or (_spread(0.2, 1.2, width) if width > 1 else [fixed]), fixed
+            taus or _spread(usual_taus, width),
+            swept or (_spread(usual_temperatures, width) if width > 1 else [fixed]),
+            fixed,
         )
 
     def variants(self, method: str, seed: int, layers: int, heads: int) -> list[dict[str, Any]]:
-        """As the manifest stores them."""
+        """The method's variants, as the manifest stores them."""
         if method == "dts":
             return [_variant(1.0, temperature) for temperature in self.temperatures]
         if method in ("rs", "ats"):
@@ -86,7 +90,7 @@ class Grid:
 
 
 def variants_of(options: Options) -> list[dict[str, Any]]:
-    """Those of a user's own method: each τ at each temperature."""
+    """The variants of a user's own method: each τ at each temperature."""
     _check_distinct(option("tau"), options.taus)
     _check_distinct(option("temperature"), options.temperatures)
     return [
@@ -104,12 +108,13 @@ def _variant(tau: Any, temperature: float) -> dict[str, Any]:
     return variant | {"tau_map": tau} if isinstance(tau, list) else variant
 
 
-def _spread(first: float, last: float, count: int) -> list[float]:
-    return [round(float(value), 6) for value in np.linspace(first, last, count)]
+def _spread(sweep: Any, count: int) -> list[float]:
+    """The range of `sweep` in `count` even steps."""
+    return [round(float(value), 6) for value in np.linspace(float(sweep[0]), float(sweep[-1]), count)]
 
 
 def _drawn_maps(method: str, seed: int, count: int, layers: int, heads: int) -> list[list[list[float]]]:
-    """They all differ, since two equal maps would give the same traces."""
+    """Draws random τ maps. They all differ, since two equal maps would give the same traces."""
     if len(_MAP_VALUES) ** (layers * heads) < count:
         raise InputError(f"this model is too small to have {count} different {method} maps")
     generator = random.Random(f"{method} {seed}")
@@ -239,7 +244,7 @@ class Experiment(EngineConfig):
     logprobs: bool = False
     entropy: bool = False
     decoding_entropy: bool = False
-    vote: NamedMethod = "difficulty"
+    vote: NamedMethod = DEFAULT_METHOD
     early_stop_confidence: float = VoteRule.stop_confidence
 
     @classmethod

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from thermo_engine.errors import InputError, ThermoError, option, warn
-from thermo_engine.evaluation.manifest import Manifest, Problem, ProblemSet, Slot
+from thermo_engine.evaluation.manifest import Manifest, Problem, ProblemSet, TraceKey
 from thermo_engine.readers import Row, TraceRow
-from thermo_engine.readers.decoding import MAX_ROW_BYTES
+from thermo_engine.readers.text_files import MAX_ROW_BYTES
 
 MANIFEST, PROBLEMS, TRACES, GRADES = "manifest.json", "problems.jsonl", "traces.jsonl", "grades.jsonl"
 CUT_OFF = "cut_off.jsonl"  # The traces that are being continued under a larger limit, as they were.
@@ -30,12 +30,12 @@ class StoredTrace(NamedTuple):
     end: int
 
     @property
-    def slot(self) -> Slot:
-        return Slot(self.row["method"], self.row["variant"], self.row["sample"])
+    def slot(self) -> TraceKey:
+        return TraceKey(self.row["method"], self.row["variant"], self.row["sample"])
 
     @property
     def trace(self) -> TraceRow:
-        """It as the reader of all recorded traces sees it, so that every command finds the same answer."""
+        """This row as the reader of all recorded traces sees it, so that every command finds the same answer."""
         return TraceRow(Row(f"{TRACES}, byte {self.start}", ({"thinking": False} | self.row).items()))
 
 
@@ -64,7 +64,10 @@ class RunFolder:
         return {problem.id: problem for problem in problems}
 
     def traces(self, start: int = 0, name: str = TRACES) -> Iterator[StoredTrace]:
-        """From byte `start`. A last line with no end is still being written, or never will be, and is not a trace."""
+        """Yields the traces from byte `start` on.
+
+        A last line with no end is still being written, or never will be, and is left out.
+        """
         path = self.path / name
         try:
             with path.open("rb") as file:
@@ -169,7 +172,7 @@ class RunWriter:
             self._replace_traces(lines(TRACES, False))
 
     def finish(self) -> None:
-        """For when nothing is missing, and so every trace that was set aside has been continued."""
+        """Tidies up once no trace is missing, when every trace that was set aside has been continued."""
         with self._explained():
             os.fsync(self._file)
             (self._folder.path / CUT_OFF).unlink(missing_ok=True)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from thermo_engine.answers import Equivalence, verdict
 from thermo_engine.errors import InputError
 from thermo_engine.evaluation.folder import GRADES, RunFolder, StoredTrace
-from thermo_engine.evaluation.manifest import Manifest, Problem, Slot
+from thermo_engine.evaluation.manifest import Manifest, Problem, TraceKey
 from thermo_engine.evaluation.programs import extract_code, passes_all
 from thermo_engine.evaluation.sandbox import Sandbox
 from thermo_engine.voting import confidence_weight
@@ -40,8 +40,8 @@ class Grade(NamedTuple):
     mean_logprob: float | None = None  # If the run stores log-probabilities.
 
     @property
-    def slot(self) -> Slot:
-        return Slot(self.method, self.variant, self.sample)
+    def slot(self) -> TraceKey:
+        return TraceKey(self.method, self.variant, self.sample)
 
     @property
     def weight(self) -> float:
@@ -59,10 +59,13 @@ class GradedRun:
     grades: list[Grade] = field(default_factory=list)
     not_run: int = 0  # Programs that are not graded, since running them was not allowed.
 
-    def by_problem(self) -> dict[str, dict[Slot, Grade]]:
-        """In the order of the problems. Where a slot was stored twice, as by joining files, the first counts."""
-        found: dict[str, dict[Slot, Grade]] = {id: {} for id in self.problems}
-        slots: dict[Slot, Slot] = {}
+    def by_problem(self) -> dict[str, dict[TraceKey, Grade]]:
+        """The grades of each problem, in order.
+
+        Where a trace was stored twice, as by joining files, the first counts.
+        """
+        found: dict[str, dict[TraceKey, Grade]] = {id: {} for id in self.problems}
+        slots: dict[TraceKey, TraceKey] = {}
         for grade in self.grades:
             found[grade.id].setdefault(slots.setdefault(grade.slot, grade.slot), grade)
         return {id: grades for id, grades in found.items() if grades}
@@ -120,7 +123,7 @@ def _line(grade: Grade) -> bytes:
 
 
 def _stored_grades(run: GradedRun) -> tuple[list[Grade], int]:
-    """And where their traces end. Grades that no longer line up with the traces are dropped."""
+    """Returns the stored grades, and where their traces end. Grades that no longer match the traces are dropped."""
     with (
         suppress(OSError, ValueError, TypeError, LookupError, StopIteration),
         (run.folder.path / GRADES).open() as file,

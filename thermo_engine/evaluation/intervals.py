@@ -31,14 +31,14 @@ class Estimate(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        """For a difference."""
+        """Says in words whether a difference is above zero, below it, or neither."""
         if self.low is None or self.high is None or self.low <= 0 <= self.high:
             return NO_DIFFERENCE
         return "better" if self.low > 0 else "worse"
 
 
 def mean(scores: Scores, least: float = 0.0) -> Estimate:
-    """Of scores that lie between `least` and 1."""
+    """The mean and its interval, for scores that lie between `least` and 1."""
     value, count = float(scores.mean()), len(scores)
     if count < FEWEST_PROBLEMS:
         return Estimate(value)
@@ -118,7 +118,7 @@ Floats = NDArray[np.float64]
 def mean_over_prompts(
     ids: Sequence[str], values: Sequence[float | None], least: float = 0, greatest: float = 1
 ) -> Estimate:
-    """Of values that lie between `least` and `greatest`. Missing ones are left out."""
+    """The mean and its interval, for values between `least` and `greatest`. Missing values are left out."""
     by_prompt: dict[str, list[float]] = {}
     for id, value in zip(ids, values, strict=True):
         if value is not None:
@@ -144,7 +144,7 @@ def correlation(sums: Floats) -> Floats:
 
 
 def correlation_over_units(units: Floats) -> Estimate:
-    """From each unit's `moments`, [units, 6], by resampling whole units."""
+    """The correlation from each unit's `moments`, [units, 6], with an interval from resampling whole units."""
     value, count = float(correlation(units.sum(0))), len(units)
     if np.isnan(value) or count < FEWEST_PROBLEMS:
         return Estimate(None if np.isnan(value) else value)

@@ -69,7 +69,7 @@ class ProblemSet:
 
     @property
     def sha256(self) -> str:
-        """Of the problems and not of their file, so that a copy in another format is the same data."""
+        """The hash of the problems and not of their file, so that a copy in another format is the same data."""
         return hashlib.sha256(self.lines).hexdigest()
 
 
@@ -106,7 +106,7 @@ UNSTATED: Settings = {
 SETTINGS = (*_ALWAYS_STORED, *UNSTATED)
 
 
-class Slot(NamedTuple):
+class TraceKey(NamedTuple):
     """A trace's place within its problem."""
 
     method: str
@@ -185,17 +185,17 @@ class Manifest:
 
     @property
     def widest(self) -> int:
-        """Of the methods that take the run's n."""
+        """The most variants of any method that takes the run's n."""
         return max((self.width(method) for method in self.methods if not self.own_n(method)), default=1)
 
     def budget(self, method: str, n: int) -> int:
         """A method's traces of one problem."""
         return (self.own_n(method) or n) * self.width(method)
 
-    def slots(self, method: str, n: int) -> list[Slot]:
+    def slots(self, method: str, n: int) -> list[TraceKey]:
         """The budget is dealt to the variants in turn, so the first ones get any remainder."""
         variants = len(self.methods[method])
-        return sorted(Slot(method, turn % variants, turn // variants) for turn in range(self.budget(method, n)))
+        return sorted(TraceKey(method, turn % variants, turn // variants) for turn in range(self.budget(method, n)))
 
     def extended(self, wanted: "Manifest", folder: Path) -> "Manifest":
         """This run with what `wanted` adds. Refuses anything that would change a trace, other than by continuing it."""

@@ -33,7 +33,7 @@ from thermo_engine.evaluation.manifest import (
     Problem,
     ProblemSet,
     Settings,
-    Slot,
+    TraceKey,
     options_of,
     settings_of,
     without_unstated,
@@ -51,7 +51,7 @@ class MissingTraces:
 
     problem: str
     job: Job
-    slots: list[Slot]
+    slots: list[TraceKey]
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,12 @@ class RunPlan:
     problems: ProblemSet
     manifest: Manifest  # With what earlier commands put in the folder.
     ids: list[str]  # Of the problems asked for.
-    slots: list[Slot]  # What each of them should end up with.
+    slots: list[TraceKey]  # What each of them should end up with.
     speculate: Speculate
 
     @cached_property
     def jobs(self) -> dict[str, dict[str, Job]]:
-        """By method and problem, for the whole run, with no variants yet. Methods with equal settings share them."""
+        """The whole run's jobs by method and problem, with no variants yet. Methods with equal settings share them."""
         manifest = self.manifest
         prompts = {p.id: p.prompt for p in self.problems.problems[manifest.offset :][: manifest.limit]}
         task = "math" if manifest.task == "code" else manifest.task
@@ -93,7 +93,7 @@ class RunPlan:
         variant = cache(lambda slot: replace(bare(*slot[:2]), samples=range(slot.sample, slot.sample + 1)))
         work: list[MissingTraces] = []
         for id in dict.fromkeys([*self.ids, *begun]):
-            by_job: dict[Job, list[Slot]] = defaultdict(list)
+            by_job: dict[Job, list[TraceKey]] = defaultdict(list)
             for slot in dict.fromkeys(chain(self.slots if id in asked else (), begun[id])):
                 if slot not in done[id]:
                     by_job[self.jobs[slot.method][id]].append(slot)
@@ -103,13 +103,13 @@ class RunPlan:
                 work.append(MissingTraces(id, job, slots))
         return work
 
-    def _stored(self) -> tuple[dict[str, set[Slot]], dict[str, dict[Slot, Sequence[int]]]]:
-        """By problem: the traces that are whole, and the tokens of those that are to be continued."""
-        done: dict[str, set[Slot]] = defaultdict(set)
-        begun: dict[str, dict[Slot, Sequence[int]]] = defaultdict(dict)
+    def _stored(self) -> tuple[dict[str, set[TraceKey]], dict[str, dict[TraceKey, Sequence[int]]]]:
+        """Returns, by problem, the traces that are whole and the tokens of those that are to be continued."""
+        done: dict[str, set[TraceKey]] = defaultdict(set)
+        begun: dict[str, dict[TraceKey, Sequence[int]]] = defaultdict(dict)
         if not (self.folder and self.folder.exists()):
             return done, begun
-        slots: dict[Slot, Slot] = {}  # So that all problems share one copy of each slot.
+        slots: dict[TraceKey, TraceKey] = {}  # So that all problems share one copy of each slot.
         for trace in self.folder.traces():
             if self.is_cut_short(trace):
                 begun[trace.row["id"]][trace.slot] = self._tokens(trace)

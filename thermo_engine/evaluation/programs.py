@@ -122,7 +122,7 @@ def _is_body(code: str) -> bool:
 
 
 def _with_helpers(main: str, others: list[str]) -> str:
-    """Only definitions that `main` lacks are taken, so another block's examples and tests never run."""
+    """Adds the definitions that `main` lacks from other blocks. Their examples and tests are left out."""
     if (tree := _parsed(main)) is None:
         return main
     statements = [node for code in others if (other := _parsed(code)) for node in other.body]

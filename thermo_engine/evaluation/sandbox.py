@@ -107,7 +107,10 @@ def _kill_group(leader: int) -> None:
 
 
 def _bubblewraps(python: str) -> list[list[str]]:
-    """No network, no other process in sight, and no file but the interpreter and the libraries."""
+    """The ways to call bubblewrap.
+
+    Each shows no network, no other process, and no file but Python and the libraries.
+    """
     if (program := shutil.which("bwrap")) is None:
         return []
     command = [program, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--dev", "/dev"]

@@ -10,10 +10,14 @@ def list_tiles(
 ) -> tuple[int, int]: ...
 
 class Ngrams:
+    """The counts of which tokens followed which, in one prompt and its traces."""
+
     @property
     def nbytes(self) -> int: ...
 
 class NgramDrafter:
+    """Guesses the next tokens from `Ngrams`. csrc/drafter.h has the method."""
+
     def learn_prompt(self, ngrams: Ngrams, prompt: ndarray, /) -> None: ...
     def propose(
         self,
@@ -28,9 +32,12 @@ class NgramDrafter:
         /,
     ) -> None: ...
 
-class Graph: ...
+class Graph:
+    """A recorded list of kernel calls, which `Cpu.replay` runs again with no Python."""
 
 class Cpu:
+    """The kernels of one instruction set, on a pool of threads. csrc/kernels.h has the arrays' layouts."""
+
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
     def pack(self, weight: ndarray, columns: ndarray, matrix: ndarray, /) -> None: ...
     def store_tokens(

@@ -61,9 +61,10 @@ class CpuBackend(Backend[Packed, Step]):
             self.flops_per_second = self._threads * _CORE_BFLOAT16_FLOPS
 
     def enable_precise_linear(self) -> None:
-        """Only one instruction set rounds a matmul's input. The next best reads the same matrices, and takes over.
+        """Stops matmuls from rounding their input.
 
-        It does so for every matmul: rounding the others' inputs would leave a KL of 5e-5 or more, against 1e-6.
+        Only one instruction set does that, and the next best reads the same matrices, so it takes over. It does so for
+        every matmul: rounding the others' inputs would leave a KL of 5e-5 or more, against 1e-6.
         """
         if self._instruction_set == "avx512_bf16":
             self._start_kernels(_cpu.instruction_sets()[1])
@@ -146,7 +147,10 @@ class CpuBackend(Backend[Packed, Step]):
         return replay
 
     def _output(self, operation: str, *shape: int) -> Floats:
-        """In a graph all layers share it: the decoder is done with an operation's result before it asks for another."""
+        """The buffer for an operation's result.
+
+        In a graph all layers share it: the decoder is done with an operation's result before it asks for another.
+        """
         out = np.empty(shape, np.float32)
         return out if self._recorded_outputs is None else self._recorded_outputs.setdefault((operation, shape), out)
 

@@ -48,10 +48,11 @@ StepT = TypeVar("StepT", bound=Step)
 
 
 class Backend(ABC, Generic[MatrixT, StepT]):
-    """Weights are stored in `dtype`. The residual stream, τ and logits are float32.
+    """The operations of the model on one device.
 
-    Beside 16-bit weights, keys and values are float16: in bfloat16, keys alone add a KL of 6e-5 on SmolLM2, against
-    1e-6. Their products are always formed in float32, so only a single value above 65,504 could overflow.
+    Weights are stored in `dtype`. The residual stream, τ and logits are float32. Beside 16-bit weights, keys and values
+    are float16: in bfloat16, keys alone add a KL of 6e-5 on SmolLM2, against 1e-6. Their products are always formed in
+    float32, so only a single value above 65,504 could overflow.
     """
 
     name: str
@@ -72,7 +73,10 @@ class Backend(ABC, Generic[MatrixT, StepT]):
 
     @property
     def max_rows(self) -> int:
-        """In one step. Decoding traces and their drafts together never have more rows than there are slots."""
+        """The most rows in one step.
+
+        Decoding traces and their drafts together never have more rows than there are slots.
+        """
         return self.step_tokens + self.max_traces
 
     # Loading

@@ -134,7 +134,7 @@ def _control_groups(root: Path, controller: str) -> list[Path]:
 
 
 def _numbers(*files: Path) -> list[int]:
-    """Nothing if a file is absent or says `max`."""
+    """The numbers in these files, or nothing if one is absent or says `max`."""
     try:
         return [int(word) for file in files for word in file.read_text().split()]
     except (OSError, ValueError):

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from thermo_engine.kernels.interface import Backend, Projection, QKNormWeights, Step
 from thermo_engine.kernels.state import DeviceState, upload
-from thermo_engine.kernels.step import FAILED, NOT_FORCED, Rows, SamplingBatch
+from thermo_engine.kernels.step import FAILED, NOT_FORCED, SLOT_GATE, Rows, SamplingBatch
 
 _QUERIES_AT_ONCE, _OUTPUTS_AT_ONCE = 32, 16384  # So that float32 scores and weights need little memory.
 
 
 class ReferenceBackend(Backend[Projection, Step]):
-    """It runs on any device, with no graphs."""
+    """Every operation in plain torch. It runs on any device, with no graphs."""
 
     name = "reference"
 
@@ -44,7 +44,7 @@ class ReferenceBackend(Backend[Projection, Step]):
         pending = step.tokens < 0
         tokens, _, entropies = step.state.sampled[~step.tokens[pending]].T
         step.tokens[pending] = tokens.clamp(min=0).int()
-        step.gains[pending] *= entropies > step.state.reals[step.slots[pending], -1]
+        step.gains[pending] *= entropies > step.state.reals[step.slots[pending], SLOT_GATE]
         step.state.cached_tokens[self._places(step)] = step.tokens
 
     def _places(self, step: Step) -> tuple[Tensor, Tensor]:

@@ -108,7 +108,7 @@ class StagingBuffer:
         self.refill(arrays)
 
     def refill(self, arrays: Sequence[np.ndarray]) -> None:
-        """With arrays of the same shapes, but for the last, which may be shorter."""
+        """Overwrites the arrays with others of the same shapes. Only the last may be shorter."""
         size = self._starts[-1] + arrays[-1].nbytes
         host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._bytes.is_cuda)
         memory = host.numpy()

@@ -17,6 +17,11 @@ FAILED = -1  # From the sampler, in place of a token: the logits were not all fi
 NO_GATE = -np.inf  # Every entropy is above it.
 MAX_BIASES = 512
 
+# The columns of `SlotArrays.reals` that are read singly, of `SamplingBatch.table`, and of the sampler's results.
+SLOT_GATE = 6
+DRAW_OUTPUT, DRAW_SLOT, DRAW_LEADER, DRAW_POSITION, DRAW_FORCED = range(5)
+SAMPLED_TOKEN, SAMPLED_LOGPROB, SAMPLED_ENTROPY = range(3)
+
 
 class SlotArrays:
     """What the kernels look up by slot. It changes only when a trace is admitted or gets a page.
@@ -46,7 +51,10 @@ class SlotArrays:
 
 
 class Rows(NamedTuple):
-    """Each array is [rows]. A slot's rows are adjacent and ascending, and slots that share a prefix are adjacent."""
+    """The positions that a step computes.
+
+    Each array is [rows]. A slot's rows are adjacent and ascending, and slots that share a prefix are adjacent.
+    """
 
     tokens: Indices  # ~i stands for the result of the previous step's draw i, which the host has not seen yet.
     positions: Indices
@@ -56,7 +64,7 @@ class Rows(NamedTuple):
 
 
 class SamplingBatch(NamedTuple):
-    """The columns of `table`:
+    """The tokens that a step draws. The columns of `table` are:
 
     output     the row of logits; ascending, and several draws may read one
     slot       whose sampling settings apply

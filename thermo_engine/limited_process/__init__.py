@@ -45,7 +45,7 @@ class LimitedProcess:
         _ALL.add(self)
 
     def ask(self, request: object) -> Any:
-        """None if it passed a limit, or if the process was lost on the first attempt and on the next."""
+        """Returns the program's answer, or None if it passed a limit or its process was lost twice in a row."""
         line = json.dumps(request, default=str).encode() + b"\n"
         with self._lock:
             for attempts_left in () if hash(line) in self._over_limit else reversed(range(ATTEMPTS)):
@@ -107,7 +107,7 @@ class LimitedProcess:
                 process.kill()
 
     def _disown(self) -> None:
-        """In a forked child, the process and whoever held the lock belong to the parent."""
+        """Forgets the process and the lock after a fork, since they belong to the parent."""
         self._lock = threading.Lock()
         if self._process is not None:
             self._process.returncode = 0  # Stopping it then only closes this side's copies of the pipes.
@@ -115,7 +115,7 @@ class LimitedProcess:
 
 
 def _read_reply(process: subprocess.Popen[bytes], seconds: float) -> Any:
-    """None if the process used up its CPU time."""
+    """Returns the reply, or None if the process used up its CPU time."""
     assert process.stdout is not None
     deadline, line = time.monotonic() + seconds, bytearray()
     with selectors.DefaultSelector() as selector:

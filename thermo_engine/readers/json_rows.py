@@ -7,7 +7,7 @@ from itertools import chain
 from typing import IO, Any
 
 from thermo_engine.errors import InputError
-from thermo_engine.readers.decoding import CutShort, Source, name_of, read_text, whole
+from thermo_engine.readers.text_files import CutShort, Source, name_of, read_text, whole
 
 MAX_DEPTH = 64
 

@@ -8,7 +8,6 @@ from typing import Any
 from thermo_engine.answers import Task
 from thermo_engine.answers.extraction import boxed_answer
 from thermo_engine.errors import InputError, option, warn
-from thermo_engine.readers.decoding import Source
 from thermo_engine.readers.json_rows import parse_cell
 from thermo_engine.readers.rows import (
     PROMPT_COLUMNS,
@@ -20,13 +19,14 @@ from thermo_engine.readers.rows import (
     parse_number,
 )
 from thermo_engine.readers.tables import read_rows
+from thermo_engine.readers.text_files import Source
 
 OPTION_COLUMNS = ("options", "choices")
 LETTERS = "ABCDEFGHIJ"
 
 
 def options_of(row: Row) -> list[str]:
-    """From a list, a mapping by letter, or columns named A, B, C, D and so on. Empty if the row has none."""
+    """Reads the options from a list, a mapping by letter, or columns named A, B, C and so on. There may be none."""
     cell = row.structure("options")
     if cell is None and not row.is_named("options") and set("ABCD") <= set(row.headers):
         cell = [row.value(letter) for letter in LETTERS if letter in row.headers]

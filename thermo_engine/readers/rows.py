@@ -16,8 +16,8 @@ from typing import Literal
 
 from thermo_engine.answers.extraction import without_colours
 from thermo_engine.errors import InputError, option
-from thermo_engine.readers.decoding import Source, name_of
 from thermo_engine.readers.json_rows import parse_cell
+from thermo_engine.readers.text_files import Source, name_of
 
 Roles = Mapping[str, Sequence[str]]  # Each role's usual columns, in order of preference.
 ColumnFlags = str | Sequence[str] | Mapping[str, str] | None  # As `--column` gives them: ROLE=NAME.

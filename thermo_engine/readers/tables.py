@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from thermo_engine.errors import InputError, needs_extra, warn
-from thermo_engine.readers import decoding
-from thermo_engine.readers.decoding import CutShort, Source, as_text, name_of, open_bytes
+from thermo_engine.readers import text_files
 from thermo_engine.readers.json_rows import json_values
 from thermo_engine.readers.rows import Columns, Commas, Row, column_key, column_option, is_blank
+from thermo_engine.readers.text_files import CutShort, Source, as_text, name_of, open_bytes
 
 
 def read_rows(
@@ -147,9 +147,9 @@ def _parquet_rows(file: IO[bytes], name: str) -> Iterator[Row]:
         parquet = pyarrow.parquet.ParquetFile(file)
         groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
         row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
-        if row_bytes > decoding.MAX_ROW_BYTES:  # Before it is unpacked: a small file can hold gigabytes.
-            raise decoding.too_large(name, "a row")
-        batches = parquet.iter_batches(batch_size=min(256, decoding.MAX_ROW_BYTES // max(row_bytes, 1)))
+        if row_bytes > text_files.MAX_ROW_BYTES:  # Before it is unpacked: a small file can hold gigabytes.
+            raise text_files.too_large(name, "a row")
+        batches = parquet.iter_batches(batch_size=min(256, text_files.MAX_ROW_BYTES // max(row_bytes, 1)))
         for number, record in enumerate((record for batch in batches for record in _parquet_records(batch)), 1):
             if not all(map(is_blank, record.values())):
                 yield Row(f"{name}, row {number}", record.items())
@@ -244,7 +244,7 @@ def _are_units(cells: list[str]) -> bool:
 
 def _records(text: IO[str], name: str, header: Header) -> Iterator[tuple[int, list[str]]]:
     """Each record under the header with the line on which it starts, but for empty ones and repeats of the header."""
-    csv.field_size_limit(max(csv.field_size_limit(), decoding.MAX_ROW_BYTES))
+    csv.field_size_limit(max(csv.field_size_limit(), text_files.MAX_ROW_BYTES))
     text.seek(0)
     line, size, last = header.line + 1, 0, "\n"
 
@@ -252,8 +252,8 @@ def _records(text: IO[str], name: str, header: Header) -> Iterator[tuple[int, li
         """A record may run over any number of lines, as it does after a quote that never closes."""
         nonlocal size, last
         for each in islice(text, header.line, None):
-            if (size := size + len(each)) > decoding.MAX_ROW_BYTES:
-                raise decoding.too_large(f"{name}, line {line}", "the row, which may have an open quote,")
+            if (size := size + len(each)) > text_files.MAX_ROW_BYTES:
+                raise text_files.too_large(f"{name}, line {line}", "the row, which may have an open quote,")
             if (last := each).endswith("\ufffd"):
                 raise csv.Error("the file ends in the middle of a character")
             yield each
@@ -275,7 +275,7 @@ def _records(text: IO[str], name: str, header: Header) -> Iterator[tuple[int, li
         )
         # A quote that opens on an earlier line may have swallowed whole rows, so that is never taken for a torn line.
         if not last.endswith("\n") and cause is error and header.line + reader.line_num <= line:
-            raise decoding.CutShort(message, f"{name}, line {line}") from None
+            raise text_files.CutShort(message, f"{name}, line {line}") from None
         raise InputError(message) from None
 
 
@@ -284,7 +284,7 @@ def _commas(text: IO[str], name: str, header: Header) -> Commas:
     if header.separator in (",", _NO_SEPARATOR):
         return "plain"
     point = comma = False
-    with suppress(decoding.CutShort):  # It is raised again once the rows before it have been read.
+    with suppress(text_files.CutShort):  # It is raised again once the rows before it have been read.
         for _, cells in _records(text, name, header):
             for column, cell in zip(header.names, cells, strict=False):
                 match = re.fullmatch(r"-?(\d+)([.,])(\d+)", cell.strip())

@@ -11,12 +11,12 @@ from typing import Literal
 from thermo_engine.answers import Equivalence, Task, extract_answer, is_correct
 from thermo_engine.answers.extraction import TASKS
 from thermo_engine.errors import option, warn
-from thermo_engine.readers.decoding import Source, name_of
 from thermo_engine.readers.prompts import GOLD_COLUMNS, OPTION_COLUMNS, REFERENCE_COLUMNS, options_of
 from thermo_engine.readers.rows import PROMPT_COLUMNS, ColumnFlags, Columns, Row, column_key, column_option
 from thermo_engine.readers.tables import read_rows
+from thermo_engine.readers.text_files import Source, name_of
 from thermo_engine.thinking import THINK_CLOSE, THINK_OPEN
-from thermo_engine.voting.rules import confidence_weight
+from thermo_engine.voting.rules import DEFAULT_METHOD, confidence_weight
 
 SAMPLE_COLUMNS = ("generations", "responses", "completions")
 REPLY_COLUMNS = ("response", "generation", "completion", "output")  # A file of prompts may have these too.
@@ -231,9 +231,12 @@ class RecordedProblem:
 
 
 def read_problems(
-    path: Source, task: Task | None = None, *, method: str = "difficulty", column: ColumnFlags = None
+    path: Source, task: Task | None = None, *, method: str = DEFAULT_METHOD, column: ColumnFlags = None
 ) -> list[RecordedProblem]:
-    """With no `task`, it is the file's own, or math. The vote's `method` decides which columns are needed."""
+    """Gathers traces by problem.
+
+    With no `task`, it is the file's own, or math. The vote's `method` decides which columns are needed.
+    """
     columns, gold_check = Columns(TRACE_ROLES, column), _GoldCheck()
     collectors: dict[tuple[str, str | None], _ProblemCollector] = {}
     for group in read_traces(path, columns):
@@ -342,7 +345,7 @@ class _ProblemCollector:
         return self.problem
 
     def _has_answer(self, row: Row) -> bool:
-        """In free text, a word such as `null` may be the answer."""
+        """Whether the row gives an answer. In free text, a word such as `null` may be one."""
         return row.value("answer") is not None and (self.problem.task == "text" or not row.says_missing("answer"))
 
     def _add(self, trace: TraceRow, answer_is_given: bool, *, needs_tau: bool) -> None:

@@ -15,12 +15,12 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from thermo_engine.api.engine import EngineClient
+from thermo_engine.api.client import EngineClient
 from thermo_engine.errors import InputError, option
 from thermo_engine.server.choices import detokenize, tokenize
 from thermo_engine.server.completion import Completion
+from thermo_engine.server.config import ServerConfig
 from thermo_engine.server.metrics import Metrics
-from thermo_engine.server.policy import Policy
 from thermo_engine.server.protocol import (
     ApiError,
     Body,
@@ -38,8 +38,8 @@ UPLOAD_SECONDS = 60.0  # The longest pause within a request's body.
 B = TypeVar("B", bound=JsonBody)
 
 
-def make_app(engine: EngineClient, policy: Policy) -> FastAPI:
-    routes = _Routes(engine, policy)
+def make_app(engine: EngineClient, config: ServerConfig) -> FastAPI:
+    routes = _Routes(engine, config)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(routes.check_key)])
     v1.post("/chat/completions")(routes.chat)
     v1.post("/completions")(routes.completions)
@@ -57,18 +57,18 @@ def make_app(engine: EngineClient, policy: Policy) -> FastAPI:
 class _Routes:
     """The handlers, which share the count of open requests."""
 
-    def __init__(self, engine: EngineClient, policy: Policy) -> None:
-        self._engine, self._policy, self._metrics = engine, policy, Metrics(engine)
+    def __init__(self, engine: EngineClient, config: ServerConfig) -> None:
+        self._engine, self._config, self._metrics = engine, config, Metrics(engine)
         self._started = int(time.time())
         self._open = 0  # Only the event loop touches it.
         self._metrics.open_requests.set_function(lambda: self._open)
 
     async def check_key(self, request: Request) -> None:
-        if self._policy.api_key is None:
+        if self._config.api_key is None:
             return
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secrets.compare_digest(
-            key.encode("latin-1"), self._policy.api_key.encode()
+            key.encode("latin-1"), self._config.api_key.encode()
         ):
             self._metrics.requests.labels(401).inc()
             raise ApiError(401, "send this server's key as `Authorization: Bearer KEY`", code="invalid_api_key")
@@ -80,18 +80,18 @@ class _Routes:
         return await self._complete(request, CompletionBody)
 
     async def tokenize(self, request: Request) -> Response:
-        think = self._policy.defaults.get("think")
+        think = self._config.defaults.get("think")
         return await self._convert(request, TokenizeBody, lambda body: tokenize(self._engine.checkpoint, body, think))
 
     async def detokenize(self, request: Request) -> Response:
         return await self._convert(request, DetokenizeBody, lambda body: detokenize(self._engine.checkpoint, body))
 
     async def models(self) -> dict[str, Any]:
-        return {"object": "list", "data": [await self.model(self._policy.model_name)]}
+        return {"object": "list", "data": [await self.model(self._config.model_name)]}
 
     async def model(self, name: str) -> dict[str, Any]:
         self._check_model(name)
-        card = {"id": self._policy.model_name, "object": "model", "created": self._started, "owned_by": "thermo-engine"}
+        card = {"id": self._config.model_name, "object": "model", "created": self._started, "owned_by": "thermo-engine"}
         checkpoint = self._engine.checkpoint
         return card | {"root": checkpoint.name, "max_model_len": checkpoint.config.max_positions}
 
@@ -105,8 +105,8 @@ class _Routes:
     async def _admit(self, request: Request, kind: type[B]) -> B:
         body = kind.parse(await self._read(request))
         self._check_model(body.model)
-        if self._open >= self._policy.max_requests:
-            message = f"the queue is full, at {self._policy.max_requests:,} requests; try again shortly"
+        if self._open >= self._config.max_requests:
+            message = f"the queue is full, at {self._config.max_requests:,} requests; try again shortly"
             raise ApiError(429, message, code="queue_full")
         return body
 
@@ -137,14 +137,14 @@ class _Routes:
                 self._metrics.request_seconds.observe(time.monotonic() - began)
 
         return CompletionResponse(
-            Completion(self._engine, self._policy, self._metrics, lambda: chunk_seconds(self._open), body), on_end
+            Completion(self._engine, self._config, self._metrics, lambda: chunk_seconds(self._open), body), on_end
         )
 
     async def _read(self, request: Request) -> bytes:
         # A web page can post the other types to a server on its visitor's loopback, with no preflight.
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError(415, "send the header `Content-Type: application/json`")
-        limit, data = self._policy.max_body, bytearray()
+        limit, data = self._config.max_body, bytearray()
         too_large = ApiError(413, f"the body is over this server's limit of {limit:,} bytes", code="request_too_large")
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
@@ -161,8 +161,8 @@ class _Routes:
         return bytes(data)
 
     def _check_model(self, name: str | None) -> None:
-        if name not in (None, self._policy.model_name, self._engine.checkpoint.name):
-            message = f"this server has only the model {self._policy.model_name!r}"
+        if name not in (None, self._config.model_name, self._engine.checkpoint.name):
+            message = f"this server has only the model {self._config.model_name!r}"
             raise ApiError(404, message, param="model", code="model_not_found")
 
 
@@ -207,7 +207,10 @@ def url_of(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    """On SIGTERM or Ctrl-C, uvicorn stops listening, lets the open requests finish, and raises the signal again."""
+    """The HTTP server, which says when it is ready.
+
+    On SIGTERM or Ctrl-C, uvicorn stops listening, lets the open requests finish, and raises the signal again.
+    """
 
     def __init__(self, app: FastAPI, on_ready: Callable[[], None]) -> None:
         # Clients keep an idle connection for 5 s, and race with a server that drops it at the same moment.

@@ -9,7 +9,7 @@ from thermo_engine.checkpoint import Checkpoint, Tokenizer
 from thermo_engine.server.protocol import ApiError, Body, DetokenizeBody, TokenizeBody
 from thermo_engine.thinking import AnswerUnwrapper, ThinkingSplitter
 from thermo_engine.voting import Vote, VoteRule
-from thermo_engine.voting.tally import enrol
+from thermo_engine.voting.tally import make_voters
 
 Json = dict[str, Any]
 _MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
@@ -56,7 +56,7 @@ class ChoicePart:
 def shown_trace(result: Result, rule: VoteRule) -> int:
     """The first trace in launch order with the winning answer: under early stop, the one that is sure to have ended."""
     traces, answer = result.traces, result.vote and result.vote.answer
-    voters = enrol([trace.tau for trace in traces], [trace.sample for trace in traces], rule)
+    voters = make_voters([trace.tau for trace in traces], [trace.sample for trace in traces], rule)
 
     def rank(index: int) -> tuple[bool, bool, int]:
         trace = traces[index]

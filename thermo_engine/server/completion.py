@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from thermo_engine import Piece, Result
-from thermo_engine.api.engine import EngineClient
+from thermo_engine.api.client import EngineClient
 from thermo_engine.api.job import Job, Prompt, Variant, make_jobs, reseed_repeats
 from thermo_engine.api.launcher import SweepLauncher
 from thermo_engine.api.options import SCHEDULE_OPTIONS, Options
 from thermo_engine.server.choices import ChoicePart, ChoiceWriter, Json, ScoredToken, shown_trace
+from thermo_engine.server.config import MAX_TOKENS_COMPLETION, ServerConfig
 from thermo_engine.server.metrics import Metrics
-from thermo_engine.server.policy import MAX_TOKENS_COMPLETION, Policy
 from thermo_engine.server.protocol import ApiError, Body, ChatBody
 from thermo_engine.thinking import is_thinking
 
@@ -24,10 +24,10 @@ class Completion:
     """Runs one request on the engine. Call `prepare`, and then read the reply from `objects`."""
 
     def __init__(
-        self, engine: EngineClient, policy: Policy, metrics: Metrics, pace: Callable[[], float], body: Body
+        self, engine: EngineClient, config: ServerConfig, metrics: Metrics, pace: Callable[[], float], body: Body
     ) -> None:
         self.body, self._pace = body, pace
-        self._engine, self._policy, self._metrics = engine, policy, metrics
+        self._engine, self._config, self._metrics = engine, config, metrics
         self._tokenizer = engine.checkpoint.tokenizer
         self._began = time.monotonic()
         self.cancelled = False
@@ -39,10 +39,10 @@ class Completion:
 
     def prepare(self) -> None:
         """Raises whatever is the client's fault, so that it is known before a status is sent."""
-        prompts, asked, limit = self.body.prompts(), self.body.options(), self._policy.max_traces
+        prompts, asked, limit = self.body.prompts(), self.body.options(), self._config.max_traces
         if not self.body.chat:
-            asked.setdefault("max_tokens", self._policy.defaults.get("max_tokens") or MAX_TOKENS_COMPLETION)
-        options = self._policy.options(asked)
+            asked.setdefault("max_tokens", self._config.defaults.get("max_tokens") or MAX_TOKENS_COMPLETION)
+        options = self._config.options(asked)
         if (traces := len(prompts) * options.traces) > limit:
             message = f"the prompts, tau and n ask for {traces:,} traces; this server's limit is {limit:,} a request"
             raise ApiError(400, message, param="n", code="too_many_traces")
@@ -73,7 +73,7 @@ class Completion:
         body, options = self.body, self._jobs[0].options
         kind = "text_completion" if not body.chat else "chat.completion.chunk" if body.stream else "chat.completion"
         id = ("chatcmpl-" if body.chat else "cmpl-") + uuid.uuid4().hex
-        head = {"id": id, "object": kind, "created": int(time.time()), "model": self._policy.model_name}
+        head = {"id": id, "object": kind, "created": int(time.time()), "model": self._config.model_name}
         settings = {name: self._engine.settings[name] for name in ("backend", "dtype")}
         optional = {"adapter": self._engine.settings["adapter"]}
         optional |= {name: getattr(options, name) for name in SCHEDULE_OPTIONS}
@@ -144,21 +144,21 @@ class Completion:
     def _choice(self, job: Job, trace: int) -> ChoiceWriter:
         options, echo = job.options, ChoicePart()
         variant = job.variants[trace // options.n]
-        prompt_tau = variant.mean if options.tau_from == "prompt" else 1.0
+        prompt_tau = variant.mean_tau if options.tau_from == "prompt" else 1.0
         if self.body.echo:
             prompt = self._prompts[int(job.id)]
             echo.text = prompt if isinstance(prompt, str) else self._tokenizer.decode(job.tokens)
             if self.body.top is not None and not self.cancelled:
                 echo.scores, echo.scored_under = self._score_prompt(job, variant), prompt_tau
         index = int(job.id) if options.rule else int(job.id) * options.traces + trace
-        tau = prompt_tau if self.body.max_tokens == 0 else variant.mean  # With no reply, only the prompt felt a τ.
+        tau = prompt_tau if self.body.max_tokens == 0 else variant.mean_tau  # With no reply, only the prompt felt a τ.
         return ChoiceWriter(self.body, self._engine.checkpoint, job, index, tau, echo)
 
     def _score_prompt(self, job: Job, variant: Variant) -> list[ScoredToken]:
         # Unless τ starts within the prompt, every variant scores it alike.
         key = job.id, variant.tau.key if job.options.tau_from == "prompt" else b""
         if key not in self._prompt_scores:
-            tau = variant.given_map or variant.mean
+            tau = variant.given_map or variant.mean_tau
             scores = self._engine.scorer.logprobs(job.tokens, tau, job.start, job.options.top_logprobs)
             rest = [ScoredToken(token, *score) for token, score in zip(job.tokens[1:], scores, strict=True)]
             self._prompt_scores[key] = [ScoredToken(job.tokens[0], None, []), *rest]

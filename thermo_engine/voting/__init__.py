@@ -9,7 +9,7 @@ from thermo_engine.answers.equivalence import Equivalence
 from thermo_engine.answers.extraction import Task, check_task
 from thermo_engine.answers.grading import verdict
 from thermo_engine.errors import InputError, ThermoError
-from thermo_engine.voting.rules import Method, Pool, Vote, VoteRule, checked_weight, confidence_weight
+from thermo_engine.voting.rules import Pool, Vote, VoteMethod, VoteRule, checked_weight, confidence_weight
 from thermo_engine.voting.tracker import EarlyStop, VoteTracker
 
 __all__ = [
@@ -61,7 +61,7 @@ def vote(
     if not all(type(tau) in (int, float) and tau > 0 for tau in levels):
         raise InputError("taus must have a positive number for each answer; for a τ map, give its mean")
     checked = [] if weights is None else [checked_weight(each) for each in _as_list(weights, "weights", len(given))]
-    method: Method = "difficulty" if taus is not None else "majority" if weights is None else "weighted"
+    method: VoteMethod = "difficulty" if taus is not None else "majority" if weights is None else "weighted"
     tracker = VoteTracker(levels, range(len(given)), VoteRule(method), _equivalence(task))
     tracker.replay(dict(enumerate(given)), dict(enumerate(checked)) if checked else None)
     return tracker.vote()
@@ -69,7 +69,7 @@ def vote(
 
 @cache
 def _equivalence(task: Task) -> Equivalence:
-    """One for the whole program, since its subprocess takes a second to start."""
+    """Shares one `Equivalence` in the whole program, since its subprocess takes a second to start."""
     return Equivalence(task)
 
 
@@ -83,7 +83,10 @@ def _as_list(values: Any, name: str, length: int | None = None) -> list[Any]:
 
 
 def _as_answer(value: Any, name: str) -> str | None:
-    """In a data frame a missing answer is NaN, and the whole numbers beside it are floats."""
+    """The value as text, or None.
+
+    In a data frame a missing answer is NaN, and the whole numbers beside it are floats.
+    """
     value = _plain(value)
     if value is None or (isinstance(value, float) and value != value):
         return None

@@ -10,9 +10,10 @@ from typing import Any, Literal, get_args
 from thermo_engine.errors import InputError, option
 
 NamedMethod = Literal["difficulty", "majority", "confidence"]  # What `--vote` takes, in every command.
-Method = Literal[NamedMethod, "weighted"]
+VoteMethod = Literal[NamedMethod, "weighted"]
 Route = Literal["easy", "hard"]
 
+DEFAULT_METHOD: NamedMethod = "difficulty"
 MAX_STOP_CONFIDENCE = 0.999999  # Nearer 1, rounding would decide. For certainty there is `exact`.
 
 
@@ -25,14 +26,14 @@ class VoteRule:
     Under `confidence`, a trace's vote weighs its `confidence_weight`, and under `weighted`, what the user says.
     """
 
-    method: Method = "difficulty"
+    method: VoteMethod = DEFAULT_METHOD
     theta: float = 0.4
     beta: float = 1.25
     low: int | None = None
     stop_confidence: float = 0.95  # How sure a `confident` early stop must be that the leader beats the runner-up.
 
     def __post_init__(self) -> None:
-        if self.method not in get_args(Method):
+        if self.method not in get_args(VoteMethod):
             *others, last = get_args(NamedMethod)
             raise InputError(f"{option('vote')} must be {', '.join(others)} or {last}, not {self.method!r}")
         if not _is_finite(self.theta) or not 0 <= self.theta <= 1:
@@ -92,7 +93,7 @@ class Vote:
     """
 
     answer: str | None
-    method: Method
+    method: VoteMethod
     route: Route | None
     confidence: float
     tally: tuple[Pool, ...]

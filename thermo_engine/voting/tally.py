@@ -1,9 +1,9 @@
-"""The running count of one vote, and whether the traces still out can overturn it. Adding a trace is O(1)."""
+"""The count of one vote, and whether the traces still out can overturn it. Adding a trace is O(1)."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -21,8 +21,12 @@ class Voter(NamedTuple):
     low: bool
     weight: int
 
+    def weighing(self, weight: float) -> "Voter":
+        """The same trace with a weight of its own."""
+        return self._replace(weight=_exact(weight))
 
-class Ballot(NamedTuple):
+
+class TraceAnswer(NamedTuple):
     """What a finished trace brings to the vote."""
 
     pool: int | None  # None if it has no answer.
@@ -30,7 +34,7 @@ class Ballot(NamedTuple):
     weight: float | None  # In place of the voter's, where the rule takes weights.
 
 
-def enrol(taus: Sequence[float], samples: Sequence[int], rule: VoteRule) -> list[Voter]:
+def make_voters(taus: Sequence[float], samples: Sequence[int], rule: VoteRule) -> list[Voter]:
     """A voter for each trace. Except under `difficulty`, every trace is low and weighs 1 until it says otherwise."""
     if len(taus) != len(samples):
         raise InputError(f"a vote needs a sample number for each τ, but got {len(samples)} for {len(taus)}")
@@ -73,11 +77,6 @@ def _weights(levels: list[float], beta: float) -> dict[float, int]:
 def _exact(weight: float) -> int:
     numerator, denominator = weight.as_integer_ratio()
     return numerator * (UNIT_WEIGHT // denominator)
-
-
-def _is_easy(votes: int, low_traces: int, theta: float) -> bool:
-    # Division rounds 20/50 to the very float that 0.4 is; θ × 50 need not give 20.
-    return votes / max(1, low_traces) > theta
 
 
 @dataclass
@@ -126,37 +125,25 @@ class TopTwo:
 
 
 class Tally:
-    """The answers read so far, in the three ways that the rules compare them."""
+    """Counts answers in the three ways that the rules compare them, and picks the winner."""
 
-    def __init__(self, voters: Sequence[Voter], rule: VoteRule) -> None:
+    def __init__(self, rule: VoteRule) -> None:
         self.low, self.weighted, self.plain = TopTwo(), TopTwo(), TopTwo()
-        self.read, self.unread = VoteTotals(), VoteTotals()
-        for voter in voters:
-            self.unread.add(voter)
-        # By pool: the launch position of its first trace, and that trace's answer, which is shown for the pool.
-        self.spellings: dict[int, tuple[int, str]] = {}
+        self.read = VoteTotals()
         # A majority vote always takes the easy route, and one with the traces' own weights never does.
         self._theta = {"difficulty": rule.theta, "majority": -math.inf}.get(rule.method, math.inf)
-        self._n_low = self.unread.low
-        self._unread_by_rank = sorted(voters, key=lambda voter: -voter.rank)
-        self._read_ranks: set[int] = set()
 
-    def add(self, voter: Voter, ballot: Ballot) -> None:
-        pool, answer, weight = ballot
-        self.unread.add(voter, -1)
-        if weight is not None:
-            voter = voter._replace(weight=_exact(weight))
-        self.read.add(voter)
-        self._read_ranks.add(voter.rank)
-        while self._unread_by_rank and self._unread_by_rank[-1].rank in self._read_ranks:
-            self._unread_by_rank.pop()
-        if pool is None:
-            return
-        self.spellings[pool] = min(self.spellings.get(pool, (voter.position, answer)), (voter.position, answer))
-        self.plain.add(pool, 1, voter.rank)
-        self.weighted.add(pool, voter.weight, voter.rank)
-        if voter.low:
-            self.low.add(pool, 1, voter.rank)
+    def add(self, pool: int | None, voters: Sequence[Voter]) -> None:
+        """Counts traces that gave the same answer, or none if `pool` is None. The lowest rank must come first."""
+        rank, low, weight = voters[0].rank, 0, 0
+        for voter in voters:
+            low, weight = low + voter.low, weight + voter.weight
+        self.read = VoteTotals(self.read.size + len(voters), self.read.low + low, self.read.weight + weight)
+        if pool is not None:
+            self.plain.add(pool, len(voters), rank)
+            self.weighted.add(pool, weight, rank)
+            if low:
+                self.low.add(pool, low, rank)
 
     @property
     def confidence(self) -> float:
@@ -165,88 +152,75 @@ class Tally:
     @property
     def easy(self) -> bool:
         """The route, going by the traces read."""
-        return _is_easy(self.low.standing(self.low.leader).score, self.read.low, self._theta)
-
-    @property
-    def surely_easy(self) -> bool:
-        return self._clears_theta(self.low.standing(self.low.leader).score)
+        return self.ranking is self.low
 
     @property
     def ranking(self) -> TopTwo:
         """The scores that decide the vote, going by the traces read."""
-        return self.low if self.easy else self.weighted
+        return self.ranking_under(self._theta)
+
+    def ranking_under(self, theta: float) -> TopTwo:
+        # Division rounds 20/50 to the very float that 0.4 is; θ × 50 need not give 20.
+        return self.low if self.confidence > theta else self.weighted
 
     @property
     def winner(self) -> int | None:
         return self.ranking.leader
 
-    def locks(self, pool: int | None, allies: VoteTotals, launched: int) -> bool:
-        """Whether `pool` wins whatever the other unread traces say, if `allies` join it.
 
-        The allies are the unread traces among the first `launched`. The worst case is that all others join one rival.
+class RunningTally(Tally):
+    """A tally that is filled one trace at a time, and knows whether the unread traces can overturn it."""
+
+    def __init__(self, voters: Sequence[Voter], rule: VoteRule) -> None:
+        super().__init__(rule)
+        self.unread = VoteTotals()
+        for voter in voters:
+            self.unread.add(voter)
+        # By pool: the launch position of its first trace, and that trace's answer, which is shown for the pool.
+        self.spellings: dict[int, tuple[int, str]] = {}
+        self._n_low = self.unread.low
+        self._unread_by_rank = sorted(voters, key=lambda voter: -voter.rank)
+        self._read_ranks: set[int] = set()
+
+    def record(self, voter: Voter, given: TraceAnswer) -> None:
+        pool, answer, weight = given
+        self.add(pool, [voter if weight is None else voter.weighing(weight)])
+        self.unread.add(voter, -1)
+        self._read_ranks.add(voter.rank)
+        while self._unread_by_rank and self._unread_by_rank[-1].rank in self._read_ranks:
+            self._unread_by_rank.pop()
+        if pool is not None:
+            self.spellings[pool] = min(self.spellings.get(pool, (voter.position, answer)), (voter.position, answer))
+
+    @property
+    def surely_easy(self) -> bool:
+        return self._clears_theta(self.low.standing(self.low.leader).score)
+
+    def is_certain_to_win(self, pool: int | None, joining: VoteTotals, launched: int) -> bool:
+        """Whether `pool` wins whatever the other unread traces say, if those in `joining` give its answer.
+
+        Those are the unread traces among the first `launched`. The worst case is that all others join one rival.
         """
-        ally_priority = rival_priority = -math.inf
+        own_priority = rival_priority = -math.inf
         if self._unread_by_rank:
             # Among unread traces, only the side that gets the lowest rank can gain a tie from it.
             first = self._unread_by_rank[-1]
             if first.position < launched:
-                ally_priority = -first.rank
+                own_priority = -first.rank
             else:
                 rival_priority = -first.rank
 
         def holds(ranking: TopTwo, gained: int, unread: int) -> bool:
             own, rival = ranking.standing(pool), ranking.rival(pool)
             worst = (rival.score + unread - gained, max(rival.priority, rival_priority))
-            return (own.score + gained, max(own.priority, ally_priority)) > worst
+            return (own.score + gained, max(own.priority, own_priority)) > worst
 
-        if self._clears_theta(self.low.standing(pool).score + allies.low):
-            return holds(self.low, allies.low, self.unread.low)
-        if self._clears_theta(self.low.rival(pool).score + self.unread.low - allies.low):
+        if self._clears_theta(self.low.standing(pool).score + joining.low):
+            return holds(self.low, joining.low, self.unread.low)
+        if self._clears_theta(self.low.rival(pool).score + self.unread.low - joining.low):
             return False  # A rival could still win by the easy route.
-        return holds(self.weighted, allies.weight, self.unread.weight)
+        return holds(self.weighted, joining.weight, self.unread.weight)
 
     def _clears_theta(self, votes: int) -> bool:
-        return _is_easy(votes, self._n_low, self._theta)
-
-
-class Recount:
-    """Votes on many problems whose traces have the same τ and samples, have all ended, and are pooled already.
-
-    It has the voters, the ranking and the test of θ that `Tally` has, but adds a whole pool at a time, which is
-    far quicker. `pools` has each trace's pool, or None if it gave no answer. A winner is given as the index of its
-    first trace to launch, whose answer is the one shown, or as None if no trace gave an answer.
-    """
-
-    def __init__(
-        self, taus: Sequence[float], samples: Sequence[int], rule: VoteRule, betas: Sequence[float] = ()
-    ) -> None:
-        voters = enrol(taus, samples, rule)
-        self._order = sorted(range(len(voters)), key=lambda index: voters[index].position)
-        self._ranks, self._low = [voter.rank for voter in voters], [int(voter.low) for voter in voters]
-        self._by_beta = [[voter.weight for voter in enrol(taus, samples, replace(rule, beta=beta))] for beta in betas]
-
-    def winner(self, pools: Sequence[int | None], weights: Sequence[float] | None = None) -> int | None:
-        """The winner by majority, or by each trace's own weight."""
-        scores = [1] * len(pools) if weights is None else list(map(_exact, weights))
-        return self._ranking(self._members(pools), scores).leader
-
-    def winners(self, pools: Sequence[int | None], thetas: Sequence[float]) -> list[list[int | None]]:
-        """The winner of the difficulty-induced vote under each θ and each β."""
-        members = self._members(pools)
-        low, hard = self._ranking(members, self._low), [self._ranking(members, each).leader for each in self._by_beta]
-        votes, low_traces = low.standing(low.leader).score, sum(self._low)
-        return [[low.leader] * len(hard) if _is_easy(votes, low_traces, theta) else hard for theta in thetas]
-
-    def _members(self, pools: Sequence[int | None]) -> list[list[int]]:
-        """Each pool's traces, in launch order."""
-        members = defaultdict(list)
-        for index in self._order:
-            members[pools[index]].append(index)
-        return [traces for pool, traces in members.items() if pool is not None]
-
-    def _ranking(self, members: list[list[int]], scores: list[int]) -> TopTwo:
-        """A pool goes by the index of its first trace here."""
-        ranking = TopTwo()
-        for traces in members:
-            ranking.add(traces[0], sum(scores[index] for index in traces), min(self._ranks[index] for index in traces))
-        return ranking
+        """Whether so many votes make the problem easy once all the low traces are read."""
+        return votes / max(1, self._n_low) > self._theta

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 from thermo_engine.answers.equivalence import Equivalence
 from thermo_engine.errors import InputError, option
 from thermo_engine.voting.rules import Pool, Vote, VoteRule
-from thermo_engine.voting.tally import Ballot, Tally, VoteTotals, enrol
+from thermo_engine.voting.tally import RunningTally, TraceAnswer, VoteTotals, make_voters
 
 EarlyStop = Literal["off", "exact", "confident"]
 
@@ -37,19 +37,19 @@ class VoteTracker:
                 f"{option('early_stop')} cannot know what an unfinished trace will weigh; leave out one of the two"
             )
         self._rule, self._early_stop = rule, early_stop
-        self._voters = enrol(taus, samples, rule)
+        self._voters = make_voters(taus, samples, rule)
         self.order = sorted(range(len(self._voters)), key=lambda index: self._voters[index].position)
         self._one_tau = len(set(taus)) == 1
         self._pools = _Pools(equivalence)
-        self._ballots: dict[int, Ballot] = {}
+        self._answers: dict[int, TraceAnswer] = {}
         self._finished_prefix = 0
 
         # The window is the shortest prefix of the launch order at whose end a stop is not yet ruled out. A
         # finished trace can only rule out more stops, so the window only grows. `confident` counts no trace beyond it.
         self._window = 0
         self._running = VoteTotals()  # The unfinished traces in the window.
-        self._all = Tally(self._voters, rule)
-        self._count = Tally(self._voters, rule) if early_stop == "confident" else self._all
+        self._all = RunningTally(self._voters, rule)
+        self._counted = RunningTally(self._voters, rule) if early_stop == "confident" else self._all
         self._widen()
 
     def record(self, index: int, answer: str | None, weight: float | None = None) -> None:
@@ -59,17 +59,17 @@ class VoteTracker:
         """
         if (weight is None) == self._rule.takes_weights:
             raise ValueError(f"a {self._rule.method} vote got the weight {weight}")
-        if index in self._ballots or not 0 <= index < len(self._voters):
+        if index in self._answers or not 0 <= index < len(self._voters):
             raise ValueError(f"trace {index} is not an unfinished trace of this tracker")
         voter = self._voters[index]
         answer = (answer or "").strip()
-        ballot = self._ballots[index] = Ballot(self._pools.of(answer) if answer else None, answer, weight)
-        self._all.add(voter, ballot)
+        given = self._answers[index] = TraceAnswer(self._pools.of(answer) if answer else None, answer, weight)
+        self._all.record(voter, given)
         if voter.position < self._window:
             self._running.add(voter, -1)
-            if self._count is not self._all:
-                self._count.add(voter, ballot)
-        while self._finished_prefix < len(self.order) and self.order[self._finished_prefix] in self._ballots:
+            if self._counted is not self._all:
+                self._counted.record(voter, given)
+        while self._finished_prefix < len(self.order) and self.order[self._finished_prefix] in self._answers:
             self._finished_prefix += 1
         self._widen()
 
@@ -79,48 +79,48 @@ class VoteTracker:
 
     @property
     def decided(self) -> bool:
-        if self._early_stop == "exact" and (spelt_at := self._spelt_at()) is not None:
-            return spelt_at < self._finished_prefix
+        if self._early_stop == "exact" and (position := self._winning_position()) is not None:
+            return position < self._finished_prefix
         if self._early_stop == "confident":
             return self._running.size == 0
-        return len(self._ballots) == len(self.order)
+        return len(self._answers) == len(self.order)
 
     def matters(self, index: int) -> bool:
         """False once trace `index` cannot affect the answer, and for good. With early stop off, all run to the end."""
         if self.decided:
             return False
-        if self._early_stop == "exact" and (spelt_at := self._spelt_at()) is not None:
-            return self._voters[index].position <= spelt_at
+        if self._early_stop == "exact" and (position := self._winning_position()) is not None:
+            return self._voters[index].position <= position
         return self._early_stop == "off" or self._voters[index].low or not self._all.surely_easy
 
     def vote(self) -> Vote:
         """The outcome. Before the tracker is decided, it is the vote of the traces that have finished."""
-        count = self._deciding
-        ranking, voted = count.ranking, count.read.low if count.easy else count.read.size
-        total = count.read.low if count.easy else count.read.weight
-        tally = tuple(
+        tally = self._deciding
+        ranking, voted = tally.ranking, tally.read.low if tally.easy else tally.read.size
+        total = tally.read.low if tally.easy else tally.read.weight
+        pools = tuple(
             Pool(
-                answer=count.spellings[pool][1],
-                count=(count.low if count.easy else count.plain).standing(pool).score,
+                answer=tally.spellings[pool][1],
+                count=(tally.low if tally.easy else tally.plain).standing(pool).score,
                 share=ranking.standing(pool).score / (total or 1),
             )
             for pool in sorted(ranking.standings, key=ranking.standing, reverse=True)
         )
-        top_share = tally[0].share if tally else 0.0
+        top_share = pools[0].share if pools else 0.0
         return Vote(
-            answer=tally[0].answer if tally else None,
+            answer=pools[0].answer if pools else None,
             method=self._rule.method,
-            route=("easy" if count.easy else "hard") if self._rule.method == "difficulty" else None,
-            confidence=count.confidence if self._rule.method in ("difficulty", "majority") else top_share,
-            tally=tally,
-            reason=f"{self._why_it_won(count)}{self._why_it_ended(count)}.",
-            unanswered=voted - sum(pool.count for pool in tally),
+            route=("easy" if tally.easy else "hard") if self._rule.method == "difficulty" else None,
+            confidence=tally.confidence if self._rule.method in ("difficulty", "majority") else top_share,
+            tally=pools,
+            reason=f"{self._why_it_won(tally)}{self._why_it_ended(tally)}.",
+            unanswered=voted - sum(pool.count for pool in pools),
         )
 
     def winning_trace(self) -> int | None:
         """The trace whose answer `vote` shows: of those that gave the winning one, the first to launch."""
-        count = self._deciding
-        return None if count.winner is None else self.order[count.spellings[count.winner][0]]
+        tally = self._deciding
+        return None if tally.winner is None else self.order[tally.spellings[tally.winner][0]]
 
     def replay(self, answers: Mapping[int, str | None], weights: Mapping[int, float] | None = None) -> list[int]:
         """Record known answers one at a time, in launch order, until decided. Returns the traces that this took."""
@@ -132,70 +132,71 @@ class VoteTracker:
         return used
 
     @property
-    def _deciding(self) -> Tally:
-        return self._count if self.decided else self._all
+    def _deciding(self) -> RunningTally:
+        return self._counted if self.decided else self._all
 
-    def _spelt_at(self) -> int | None:
+    def _winning_position(self) -> int | None:
         """Once the winner is certain, the launch position of the trace whose spelling it shows."""
-        winner = self._count.winner
-        if winner is None or not self._count.locks(winner, VoteTotals(), 0):
+        winner = self._counted.winner
+        if winner is None or not self._counted.is_certain_to_win(winner, VoteTotals(), 0):
             return None
-        return self._count.spellings[winner][0]
+        return self._counted.spellings[winner][0]
 
     def _widen(self) -> None:
         while self._window < len(self.order) and not self._stop_is_possible():
             index = self.order[self._window]
             self._window += 1
-            if index not in self._ballots:
+            if index not in self._answers:
                 self._running.add(self._voters[index])
-            elif self._count is not self._all:
-                self._count.add(self._voters[index], self._ballots[index])
+            elif self._counted is not self._all:
+                self._counted.record(self._voters[index], self._answers[index])
 
     def _stop_is_possible(self) -> bool:
         """Whether the window could end in a stop: at best, all its running traces join a leader."""
         if self._early_stop == "off":
             return False
-        count = self._count
-        if any(count.locks(ranking.leader, self._running, self._window) for ranking in (count.low, count.weighted)):
+        tally = self._counted
+        leaders = tally.low.leader, tally.weighted.leader
+        if any(tally.is_certain_to_win(leader, self._running, self._window) for leader in leaders):
             return True
         if self._early_stop == "exact":
             return False
-        leader = count.plain.leader
+        leader = tally.plain.leader
         # With a steep β, the answer with the most traces need not be the one that is winning.
-        if self._running.size == 0 and leader != count.winner:
+        if self._running.size == 0 and leader != tally.winner:
             return False
-        needs = _convincing_votes(len(self.order), self._rule.stop_confidence)[count.plain.rival(leader).score]
-        return count.plain.standing(leader).score + self._running.size >= needs
+        needs = _convincing_votes(len(self.order), self._rule.stop_confidence)[tally.plain.rival(leader).score]
+        return tally.plain.standing(leader).score + self._running.size >= needs
 
-    def _why_it_won(self, count: Tally) -> str:
-        if count.winner is None:
-            return "No trace gave an answer" if count.read.size else "No trace has finished"
-        votes, theta = count.low.standing(count.low.leader).score, self._rule.theta
-        share = f"{votes} of {count.read.low}"
+    def _why_it_won(self, tally: RunningTally) -> str:
+        if tally.winner is None:
+            return "No trace gave an answer" if tally.read.size else "No trace has finished"
+        votes, theta = tally.low.standing(tally.low.leader).score, self._rule.theta
+        share = f"{votes} of {tally.read.low}"
         if self._rule.takes_weights:
             by = "exp(mean log-probability)" if self._rule.method == "confidence" else "the given weights"
             why = f"The top answer has the most weight, by {by}"
         elif self._rule.method == "majority" or self._one_tau:
             why = f"The top answer has {share} votes"
-        elif count.easy:
+        elif tally.easy:
             why = f"Easy: the top answer has {share} low-τ votes, above θ = {theta:g}, so it wins"
         else:
             why = (
                 f"Hard: the top answer has {share} low-τ votes, not above θ = {theta:g}, "
                 f"so every trace votes with weight exp({self._rule.beta:g}·τ)"
             )
-        ranking = count.ranking
+        ranking = tally.ranking
         if ranking.standing(ranking.leader).score == ranking.rival(ranking.leader).score:
             why += ", and a tie goes to the first by τ and sample"
         return why
 
-    def _why_it_ended(self, count: Tally) -> str:
-        if not count.unread.size or not count.read.size:
+    def _why_it_ended(self, tally: RunningTally) -> str:
+        if not tally.unread.size or not tally.read.size:
             return ""
-        read = f"{count.read.size} of {len(self.order)} traces"
+        read = f"{tally.read.size} of {len(self.order)} traces"
         if not self.decided:
             return f"; only {read} finished"
-        if count.locks(count.winner, VoteTotals(), 0):
+        if tally.is_certain_to_win(tally.winner, VoteTotals(), 0):
             return f"; stopped after {read}, as the rest could not change the answer"
         sure = self._rule.stop_confidence
         return f"; stopped after {read}, as the leader beats the runner-up with probability {sure:g} or more"

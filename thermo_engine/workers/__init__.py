@@ -10,7 +10,7 @@ from thermo_engine.checkpoint import Checkpoint
 from thermo_engine.errors import InputError, needs_extra, option
 
 if TYPE_CHECKING:
-    from thermo_engine.api.engine import EngineClient
+    from thermo_engine.api.client import EngineClient
     from thermo_engine.workers.pool import WorkerPool
 
 _MAX_WORKERS = 1024
@@ -26,7 +26,7 @@ def open_engines(
             raise InputError(
                 f"{option('ray_address')} needs {option('workers', 'N')}, the number of engines to start there"
             )
-        from thermo_engine.api.engine import EngineClient  # Imports torch, which takes seconds.
+        from thermo_engine.api.client import EngineClient  # Imports torch, which takes seconds.
 
         with EngineClient(checkpoint, config) as engine:
             yield engine

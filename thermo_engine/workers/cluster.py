@@ -17,7 +17,7 @@ from thermo_engine.errors import InputError, ThermoError, option
 from thermo_engine.kernels.machine import usable_cores
 
 if TYPE_CHECKING:
-    from thermo_engine.api.engine import EngineClient
+    from thermo_engine.api.client import EngineClient
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class WorkerConfig(EngineConfig):
         return cls(name=name, model=model, **config.as_keywords() | changes)
 
     def open(self, resources: WorkerResources) -> "EngineClient":
-        from thermo_engine.api.engine import EngineClient
+        from thermo_engine.api.client import EngineClient
         from thermo_engine.kernels.machine import usable_memory
 
         checkpoint, kv_cache = replace(self.open_checkpoint(self.model), name=self.name), self.kv_cache

@@ -16,7 +16,7 @@ from thermo_engine.errors import ThermoError, option
 from thermo_engine.workers.cluster import WorkerConfig, WorkerResources
 
 if TYPE_CHECKING:
-    from thermo_engine.api.engine import EngineClient
+    from thermo_engine.api.client import EngineClient
 
 
 class EngineInfo(NamedTuple):
@@ -42,7 +42,7 @@ class EngineWorker:
         return self._opened().launcher([job]).results()[0]
 
     def _opened(self) -> "EngineClient":
-        """Not in the constructor, whose errors Ray reports only as the actor's death."""
+        """Opens the engine at first use, since Ray reports an error in a constructor only as the actor's death."""
         with self._opening:
             self._engine = self._engine or self._config.open(self._resources)
             return self._engine

@@ -79,7 +79,7 @@ class Report:
         write_files({path / name: content for name, content in files.items()}, _is_the_same_export, overwrite=overwrite)
 
     def _figures(self) -> dict[str, bytes]:
-        """By file name. With several runs, a name ends in its run's number, counted from 1 in the order given."""
+        """The figures by file name. With several runs, a name ends in its run's number, counted from 1."""
         try:
             from thermo_engine.evaluation.report import charts  # Needs matplotlib.
         except InputError as error:

@@ -15,8 +15,8 @@ from thermo_engine.evaluation.intervals import FEWEST_PROBLEMS, NO_DIFFERENCE, E
 from thermo_engine.evaluation.report.outcomes import (
     BETAS,
     THETAS,
+    MethodGrades,
     Outcomes,
-    Sweep,
     Votes,
     count_votes,
     cross_validated,
@@ -31,7 +31,7 @@ _MAX_LEVELS = 12  # With more, the column is not a scale of difficulty.
 
 
 def votes_of(outcomes: Outcomes) -> dict[str, Votes]:
-    """By method. Programs have no answers to compare, so they do not vote."""
+    """Each method's votes. Programs have no answers to compare, so they do not vote."""
     if outcomes.run.manifest.task == "code":
         return {}
     return {name: count_votes(sweep) for name, sweep in outcomes.sweeps.items()}
@@ -87,7 +87,7 @@ def _is_map_against_uniform(row: Record) -> bool:
 
 
 def shared_measures(
-    sweep: Sweep, votes: Votes | None, other: Sweep, other_votes: Votes | None
+    sweep: MethodGrades, votes: Votes | None, other: MethodGrades, other_votes: Votes | None
 ) -> Iterator[tuple[Record, Scores, Scores]]:
     """Each measure that two methods both have, with their scores. A vote has the same rule on both sides."""
     for k in (1, 10):
@@ -111,7 +111,7 @@ def _differences(outcomes: Outcomes, votes: dict[str, Votes]) -> list[Record]:
     return sorted(rows, key=lambda row: _METRICS.index(row["metric"]))
 
 
-def _votes(sweep: Sweep, votes: Votes) -> Iterator[Record]:
+def _votes(sweep: MethodGrades, votes: Votes) -> Iterator[Record]:
     rules = {"majority": votes.majority}
     if sweep.varies_tau:
         rules |= {"difficulty": votes.difficulty, "cross-validated": cross_validated(votes.grid)}
@@ -128,7 +128,7 @@ def _votes(sweep: Sweep, votes: Votes) -> Iterator[Record]:
             yield row | _compared(scores, votes.majority) | cells("relative_gain", gain)
 
 
-def _tau_groups(sweep: Sweep) -> list[tuple[float, int | None, list[int]]]:
+def _tau_groups(sweep: MethodGrades) -> list[tuple[float, int | None, list[int]]]:
     """Each distinct τ or map: its mean, a map's first place among the variants, and the variants that have it."""
     groups: dict[tuple[float, str], list[int]] = {}
     for place, variant in enumerate(sweep.variants):
@@ -137,7 +137,7 @@ def _tau_groups(sweep: Sweep) -> list[tuple[float, int | None, list[int]]]:
     return sorted(found, key=lambda group: group[0])
 
 
-def _by_tau(sweep: Sweep, problems: list[int]) -> Iterator[Record]:
+def _by_tau(sweep: MethodGrades, problems: list[int]) -> Iterator[Record]:
     correct, tokens, cut_off = sweep.correct[problems], sweep.tokens[problems], sweep.ended_by("length")[problems]
     for tau, tau_map, variants in _tau_groups(sweep):
         traces = np.isin([slot.variant for slot in sweep.slots], variants)
@@ -148,7 +148,7 @@ def _by_tau(sweep: Sweep, problems: list[int]) -> Iterator[Record]:
         )
 
 
-def _by_level(outcomes: Outcomes, sweep: Sweep) -> Iterator[Record]:
+def _by_level(outcomes: Outcomes, sweep: MethodGrades) -> Iterator[Record]:
     levels: dict[str, list[int]] = {}
     for index, id in enumerate(outcomes.ids):
         if (level := outcomes.run.problems[id].level) is not None:
@@ -159,7 +159,7 @@ def _by_level(outcomes: Outcomes, sweep: Sweep) -> Iterator[Record]:
                 yield {"level": level, "problems": len(levels[level])} | row
 
 
-def _early_stops(sweep: Sweep, votes: Votes, rule: VoteRule) -> Iterator[Record]:
+def _early_stops(sweep: MethodGrades, votes: Votes, rule: VoteRule) -> Iterator[Record]:
     whole = sweep.tokens.sum(axis=1).astype(float)
     replays = {"off": (votes.difficulty, whole)}
     replays |= {"exact": stopped_early(sweep, "exact", rule), "confident": stopped_early(sweep, "confident", rule)}
@@ -171,7 +171,7 @@ def _early_stops(sweep: Sweep, votes: Votes, rule: VoteRule) -> Iterator[Record]
         )
 
 
-def _endings(sweep: Sweep, answers: bool) -> Record:
+def _endings(sweep: MethodGrades, answers: bool) -> Record:
     unanswered = np.mean([grade.answer is None for grades in sweep.grades for grade in grades])
     return (
         {"method": sweep.method, "traces": sweep.tokens.size, "tokens": float(sweep.tokens.mean())}

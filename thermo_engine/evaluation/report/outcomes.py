@@ -1,5 +1,6 @@
 """The part of a run on which its methods can be compared, and how votes over those traces come out."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,23 +12,23 @@ from thermo_engine.answers import Equivalence, pass_at_k
 from thermo_engine.evaluation.experiment import METHODS
 from thermo_engine.evaluation.grades import Grade, GradedRun
 from thermo_engine.evaluation.intervals import Scores
-from thermo_engine.evaluation.manifest import Slot
+from thermo_engine.evaluation.manifest import TraceKey
 from thermo_engine.voting import EarlyStop, VoteRule, VoteTracker
-from thermo_engine.voting.tally import Recount
+from thermo_engine.voting.tally import Tally, Voter, make_voters
 
 
 @dataclass(frozen=True)
-class Sweep:
+class MethodGrades:
     """One method's grades. Its arrays are [problems, traces]."""
 
     method: str
-    slots: list[Slot]
+    slots: list[TraceKey]
     variants: list[dict[str, Any]]  # As the manifest has them.
     grades: list[list[Grade]]
 
     @cached_property
     def taus(self) -> list[float]:
-        """Of each slot. A map's is its mean."""
+        """Each trace's τ. For a map, that is its mean."""
         return [self.variants[slot.variant]["tau"] for slot in self.slots]
 
     @property
@@ -65,7 +66,7 @@ class Outcomes:
     name: str
     run: GradedRun
     ids: list[str]
-    sweeps: dict[str, Sweep]  # Empty until some problem is complete.
+    sweeps: dict[str, MethodGrades]  # Empty until some problem is complete.
 
     @property
     def budget(self) -> int:
@@ -89,11 +90,11 @@ def comparable(name: str, run: GradedRun) -> Outcomes:
     for method in methods:
         slots = manifest.slots(method, n)
         rows = [[grades[id][slot] for slot in slots] for id in ids]
-        sweeps[method] = Sweep(method, slots, manifest.methods[method], rows)
+        sweeps[method] = MethodGrades(method, slots, manifest.methods[method], rows)
     return Outcomes(name, run, ids, sweeps)
 
 
-def _depth(run: GradedRun, method: str, found: dict[Slot, Grade]) -> int:
+def _depth(run: GradedRun, method: str, found: dict[TraceKey, Grade]) -> int:
     """The largest n for which a problem has all of this method's traces."""
     manifest, traces = run.manifest, 0
     variants = len(manifest.methods[method])
@@ -124,19 +125,42 @@ class Votes:
         return self.grid[:, DEFAULT[0], DEFAULT[1]]
 
 
-def count_votes(sweep: Sweep) -> Votes:
-    traces = sweep.taus, [slot.sample for slot in sweep.slots]
-    plain, by_difficulty = Recount(*traces, VoteRule("majority")), Recount(*traces, VoteRule(), BETAS)
+def count_votes(sweep: MethodGrades) -> Votes:
+    samples, by_majority = [slot.sample for slot in sweep.slots], VoteRule("majority")
+    equal = make_voters(sweep.taus, samples, by_majority)
+    by_beta = [make_voters(sweep.taus, samples, VoteRule(beta=beta)) for beta in BETAS]
     has_logprobs = any(grade.mean_logprob is not None for grades in sweep.grades for grade in grades)
     majority, confidence = np.zeros((2, len(sweep.grades)))
     grid = np.zeros((len(sweep.grades), len(THETAS), len(BETAS)))
     for problem, grades in enumerate(sweep.grades):
-        pools = [grade.pool for grade in grades]
-        majority[problem] = _is_right(grades, plain.winner(pools))
-        grid[problem] = [[_is_right(grades, winner) for winner in row] for row in by_difficulty.winners(pools, THETAS)]
+        pools = _pools(grades, equal)
+        majority[problem] = _is_right(grades, _tally(pools, equal, by_majority).winner)
         if has_logprobs:
-            confidence[problem] = _is_right(grades, plain.winner(pools, [grade.weight for grade in grades]))
+            weighed = [voter.weighing(grade.weight) for voter, grade in zip(equal, grades, strict=True)]
+            confidence[problem] = _is_right(grades, _tally(pools, weighed, VoteRule("confidence")).winner)
+        pools = _pools(grades, by_beta[0])
+        for column, voters in enumerate(by_beta):
+            tally = _tally(pools, voters, VoteRule())
+            grid[problem, :, column] = [_is_right(grades, tally.ranking_under(theta).leader) for theta in THETAS]
     return Votes(majority, grid, confidence if has_logprobs else None)
+
+
+def _pools(grades: list[Grade], voters: list[Voter]) -> dict[int | None, list[int]]:
+    """The traces with each answer, by rank. A pool goes by its first trace to launch, whose answer the vote shows."""
+    members = defaultdict(list)
+    for index in sorted(range(len(grades)), key=lambda index: voters[index].rank):
+        members[grades[index].pool].append(index)
+    return {
+        None if pool is None else min(traces, key=lambda index: voters[index].position): traces
+        for pool, traces in members.items()
+    }
+
+
+def _tally(pools: dict[int | None, list[int]], voters: list[Voter], rule: VoteRule) -> Tally:
+    tally = Tally(rule)
+    for pool, traces in pools.items():
+        tally.add(pool, [voters[index] for index in traces])
+    return tally
 
 
 def _is_right(grades: list[Grade], winner: int | None) -> bool:
@@ -160,7 +184,7 @@ def cross_validated(grid: Scores) -> Scores:
     return scores
 
 
-def stopped_early(sweep: Sweep, early_stop: EarlyStop, rule: VoteRule) -> tuple[Scores, Scores]:
+def stopped_early(sweep: MethodGrades, early_stop: EarlyStop, rule: VoteRule) -> tuple[Scores, Scores]:
     """Replays the default vote one trace at a time: whether each problem's is right, and the tokens that it took."""
     samples = [slot.sample for slot in sweep.slots]
     right, tokens = np.zeros(len(sweep.grades)), np.zeros(len(sweep.grades))

@@ -78,9 +78,10 @@ def attend_tiles(
     HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ):  # fmt: skip
-    """With no `LSE`, `PARTS` gets the scores, in base 2, as [rows, heads, parts_per_row × CHUNK].
+    """Writes each row's partial attention for each tile.
 
-    A `KEY_BIAS` is what the cached keys lack. Its part of each score is a product with RoPE's cosines and sines.
+    With no `LSE`, `PARTS` gets the scores, in base 2, as [rows, heads, parts_per_row × CHUNK]. A `KEY_BIAS` is what the
+    cached keys lack. Its part of each score is a product with RoPE's cosines and sines.
     """
     kv_head, m, d = tl.program_id(0), tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
     in_head = (d < D)[None, :]
@@ -166,7 +167,7 @@ def merge_parts(
 
 @triton.jit(do_not_specialize=["top"], do_not_specialize_on_alignment=["POSITIONS", "OUT"])
 def top_entropy(SCORES, POSITIONS, OUT, width, top, HEADS: tl.constexpr, BLOCK: tl.constexpr):
-    """In nats, over the `top` largest of one head's scores, which are in base 2. There is no sort."""
+    """The entropy in nats of the `top` largest of one head's scores, which are in base 2. There is no sort."""
     line = tl.program_id(0)
     scores, length = SCORES + line.to(tl.int64) * width, tl.load(POSITIONS + line // HEADS) + 1
     peaks = lane_peaks(scores, length, BLOCK)

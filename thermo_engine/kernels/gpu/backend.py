@@ -33,13 +33,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class GpuStep(Step):
-    """With the tiles of its attention. Only very many long rows need more than one span."""
+    """A step with the tiles of its attention. Only very many long rows need more than one span."""
 
     spans: list[Span]
 
 
 class TritonBackend(Backend[Projection, GpuStep]):
-    """It also runs on the CPU, under Triton's interpreter, with no graphs."""
+    """The GPU back end. It also runs on the CPU, under Triton's interpreter, with no graphs."""
 
     name = "triton"
     step_tokens = 2048

@@ -18,7 +18,7 @@ _settings_lock = threading.RLock()
 
 @contextlib.contextmanager
 def without_split_k() -> Iterator[None]:
-    """So that cuBLAS sums a row's products in one order, whatever the batch. The switches are process-wide."""
+    """Makes cuBLAS sum a row's products in one order, whatever the batch. The switches are process-wide."""
     cuda = torch.backends.cuda
     with _settings_lock:
         library, matmul = cuda.preferred_blas_library(), cuda.matmul

@@ -26,7 +26,7 @@ HEAD_DIMS = (*range(16, 129, 16), 256)  # Those that it can read from small page
 
 @dataclass(frozen=True)
 class FlashStep(GpuStep):
-    """With each slot's rows described as one sequence."""
+    """A step in which each slot's rows are also described as one sequence, as FlashAttention wants them."""
 
     query_starts: Tensor  # int32 [sequences + 1]
     key_counts: Tensor  # int32 [sequences]
@@ -36,7 +36,10 @@ class FlashStep(GpuStep):
 
 
 class FlashBackend(TritonBackend):
-    """Attention entropy, and layers with large key biases, need what only the Triton kernel has, and use that."""
+    """The Triton back end with FlashAttention's kernel.
+
+    Attention entropy and layers with large key biases still use the Triton kernel, since only that supports them.
+    """
 
     name = "flash"
 

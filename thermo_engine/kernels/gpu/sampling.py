@@ -7,7 +7,7 @@ from torch import Tensor
 
 from thermo_engine.kernels.gpu import FMA
 from thermo_engine.kernels.state import DeviceState, upload
-from thermo_engine.kernels.step import SamplingBatch
+from thermo_engine.kernels.step import DRAW_OUTPUT, DRAW_POSITION, DRAW_SLOT, SamplingBatch
 
 MAX_BLOCK = 16384  # With 16 warps, the best of a search on an H100.
 
@@ -39,7 +39,7 @@ def split(x, at):
 
 @triton.jit
 def kth_largest(SCORES, peaks, k, low, high, length, BLOCK: tl.constexpr):
-    """Of the scores, or of `peaks` if those are None, by bisection of [low, high]. It tries `low` first."""
+    """Finds the k-th largest score, or peak if `SCORES` is None, by bisection of [low, high]. It tries `low` first."""
     at = low
     while low < high:
         if SCORES is None:
@@ -178,8 +178,8 @@ def penalise_blocks(SCORES, COUNTS, DRAWS, REALS, VOCAB: tl.constexpr, BLOCK: tl
 
 def _penalised(logits: Tensor, table: Tensor, state: DeviceState) -> Tensor:
     """Each draw's logits, with its biases and penalties."""
-    scores, (tokens, amounts, ends) = logits[table[:, 0]], state.biases[table[:, 1]].unbind(2)
-    scores.scatter_add_(1, tokens.long(), amounts * (table[:, 3:4] < ends))
+    scores, (tokens, amounts, ends) = logits[table[:, DRAW_OUTPUT]], state.biases[table[:, DRAW_SLOT]].unbind(2)
+    scores.scatter_add_(1, tokens.long(), amounts * (table[:, DRAW_POSITION, None] < ends))
     (draws, vocab), counts = scores.shape, torch.zeros_like(scores, dtype=torch.int32)
     count_tokens[(draws,)](
         counts, table, state.integers, state.tables, state.cached_tokens, state.tables.shape[1],

@@ -10,7 +10,7 @@ MAX_TOKENS_COMPLETION = 16  # OpenAI's default of `max_tokens` for /v1/completio
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy:
+class ServerConfig:
     """The settings of one server, from the flags of `serve`."""
 
     model_name: str
