@@ -12,8 +12,9 @@ EXTRA_SECONDS ?= 0
 
 .PHONY: test lint gpu-check test-bf16 test-neon test-asan
 
+# The tests start hundreds of processes, and without cached bytecode each would compile its imports again.
 test:
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(if $(SLOW),,-m "not slow")
 
 lint:
 	$(PYTHON) -m ruff check .

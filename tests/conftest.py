@@ -1,6 +1,8 @@
+import gc
 import os
 import signal
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,10 @@ from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined.
+    if find_spec("triton"):
+        from tests.kernels import interpreter
+
+        interpreter.speed_up()
 
 # A job that a shell starts in the background ignores Ctrl-C, and so would the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -24,15 +30,19 @@ SLOWEST = ("gpu/test_compile.py", "gpu/test_engine.py", "api/test_real_weights.p
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.nodeid.removeprefix("tests/").startswith(SLOWEST))
+    gc.freeze()  # Otherwise each full collection walks the million objects of torch, transformers and the tests.
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports its frozen objects as leaks.
 
 
 @pytest.fixture(scope="session")
 def shared():
     """Other people's data and model files, which are not ours to ship."""
-    folder = Path(__file__).resolve().parents[2] / "shared"
-    if not folder.is_dir():
-        pytest.skip("needs the reference data in ../shared")
-    return folder
+    if not (folder := os.environ.get("THERMO_REFERENCE_DATA")):
+        pytest.skip("needs the folder of reference data in THERMO_REFERENCE_DATA")
+    return Path(folder).resolve(strict=True)
 
 
 @pytest.fixture(scope="session")

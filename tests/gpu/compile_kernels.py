@@ -1,4 +1,4 @@
-"""`python -m tests.gpu.compile_kernels ARCH MODEL:DTYPE[:all]...`: compiles every kernel of a dry run.
+"""`python -m tests.gpu.compile_kernels MODEL:DTYPE[:all]=ARCH[,ARCH]...`: compiles every kernel of a dry run.
 
 It prints what each needs. No GPU is needed. The launches go through Triton's own code, so each build is the one
 that a real launch would get. Only with `all` does the run have attention entropy and large key biases.
@@ -44,33 +44,37 @@ def all_dots_are_mma(kernel):
     return (bool(dots) or on_blackwell) and all("#mma" in line.rpartition("->")[2] for line in dots)
 
 
-def main(arch, cases):
-    target = GPUTarget("cuda", arch, 32)
-    driver = SimpleNamespace(
-        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
-    )
+def main(cases):
+    # Each architecture poses as a device of its own, so one dry run serves them all.
+    driver = SimpleNamespace(arch=None, get_current_stream=lambda _: 0)
+    driver.get_current_device = lambda: driver.arch
+    driver.get_current_target = lambda: GPUTarget("cuda", driver.arch, 32)
     triton.runtime.driver.set_active(driver)
     run, built = JITFunction.run, {}
 
     def compile_only(self, *args, grid, warmup, **settings):
         assert all(0 < size <= most for size, most in zip(grid, (2**31 - 1, 65535, 65535), strict=False)), grid
-        kernel = run(self, *args, grid=grid, warmup=True, **settings)
         name = self.__name__ + {0: " narrow", 1: " wide", None: ""}[settings.get("WHICH")]
         if self.__name__ == "attend_tiles":
             given = dict(zip(self.arg_names, args, strict=False))
             name += " biased" * (given["KEY_BIAS"] is not None) + " scores" * (given["LSE"] is None)
-        built[kernel.hash] = name, kernel
+        for arch, kernels in built.items():
+            driver.arch = arch
+            kernel = run(self, *args, grid=grid, warmup=True, **settings)
+            kernels[kernel.hash] = name, kernel
 
     JITFunction.run = compile_only
     no_entropy = [(*sizes, replace(sampling, attention_top=0)) for *sizes, sampling in SWEEPS]
-    for case in cases:
+    for case, archs in (each.split("=") for each in cases):
         model, dtype, *everything = case.split(":")
-        built.clear()
+        built = {int(arch): {} for arch in archs.split(",")}
         runner = dry_runner(model, getattr(torch, dtype), lambda compute: compute, large_key_bias=bool(everything))
         dry_sweeps(runner, SWEEPS if everything else no_entropy)
-        for name, kernel in built.values():
-            print(json.dumps({"case": case, "dtype": dtype, "kernel": name, **needs(kernel)}), flush=True)
+        for kernels in built.values():
+            for name, kernel in kernels.values():
+                build = {"case": case, "arch": kernel.metadata.target.arch, "dtype": dtype, "kernel": name}
+                print(json.dumps(build | needs(kernel)), flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main(sys.argv[1:])

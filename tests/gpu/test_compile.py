@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -43,16 +43,25 @@ FOR_KEY_BIASES.update(f"{tiles} biased{mode}" for tiles in TILES for mode in (""
 ALL_BUILDS = {f"{FLOAT32}:all": BUILDS + FOR_ENTROPY, f"{R1}:all": BUILDS + FOR_ENTROPY + FOR_KEY_BIASES}
 
 
-@pytest.mark.parametrize("arch", SHARED_KIB, ids="sm_{}".format)
-def test_kernels_compile_and_fit(arch):
+@pytest.mark.parametrize(
+    "archs", [pytest.param([90], id="sm_90"), pytest.param([80, 86, 89, 100, 120], id="others", marks=pytest.mark.slow)]
+)
+def test_kernels_compile_and_fit(archs):
+    wanted = defaultdict(list)
+    for arch in archs:
+        for case in CASES[arch]:
+            wanted[case].append(arch)
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.gpu.compile_kernels", str(arch), *CASES[arch]]
+    cases = [f"{case}={','.join(map(str, its_archs))}" for case, its_archs in wanted.items()]
+    command = [sys.executable, "-m", "tests.gpu.compile_kernels", *cases]
     lines = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]).splitlines()
     builds = [json.loads(line) for line in lines]
-    for case in CASES[arch]:  # No τ, length or batch size needs a build of its own.
-        assert Counter(build["kernel"] for build in builds if build["case"] == case) == ALL_BUILDS.get(case, BUILDS)
+    for arch in archs:
+        for case in CASES[arch]:  # No τ, length or batch size needs a build of its own.
+            kernels = Counter(build["kernel"] for build in builds if (build["arch"], build["case"]) == (arch, case))
+            assert kernels == ALL_BUILDS.get(case, BUILDS), (arch, case)
     for build in builds:
-        assert build["shared"] <= SHARED_KIB[arch] * 1024, build
+        assert build["shared"] <= SHARED_KIB[build["arch"]] * 1024, build
         if build["dots"] and build["dtype"] == "bfloat16":
             assert build["tensor_cores"], build
             assert build["wide_loads"], build
