@@ -12,12 +12,13 @@ import pytest
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # The most that one block may use.
 R1, FLOAT32 = "r1-1.5b:bfloat16", "qwen3-0.6b:float32"
 OTHERS = [f"{model}:bfloat16" for model in ("qwen3-0.6b", "qwen3-1.7b", "hunyuan-1.8b", "smollm2-135m")]
-# Compiling is slow. So the kernels for attention entropy and large key biases (`all`) meet each kind of tensor core and
-# the least shared memory once, and the two newest generations meet only the shapes that need the most.
+# Compiling is slow. Every shape meets sm_90, and sm_86, which stands for sm_80 and sm_89: it has the same tensor-core
+# instructions, and no more shared memory. The rest meet the shapes that need the most. The kernels for attention
+# entropy and large key biases (`all`) meet each kind of tensor core once.
 CASES = {
-    80: [R1, FLOAT32, *OTHERS],
+    80: [R1, "qwen3-1.7b:bfloat16"],
     86: [f"{R1}:all", f"{FLOAT32}:all", *OTHERS],
-    89: [R1, FLOAT32, *OTHERS],
+    89: [R1, "qwen3-1.7b:bfloat16"],
     90: [f"{R1}:all", FLOAT32, *OTHERS],
     100: [f"{R1}:all", "qwen3-1.7b:bfloat16"],
     120: [f"{R1}:all", FLOAT32],
