@@ -250,7 +250,8 @@ def extract_answer(text: str, task: Task, *, thinking: bool = False, truncated: 
 
 def without_colours(text: str) -> str:
     """Text that was captured from a terminal, without the codes that coloured it or the NULs that padded it."""
-    return _COLOUR.sub("", text)
+    may_have_codes = "\x1b" in text or "\x9b" in text or "\x00" in text  # Far quicker to rule out than the pattern.
+    return _COLOUR.sub("", text) if may_have_codes else text
 
 
 def boxed_answer(text: str) -> str | None:

@@ -118,6 +118,7 @@ class Row:
             self.headers.append(header)
             if self._cells.setdefault(column_key(header), cell) not in (cell,):
                 self._cells[column_key(header)] = _CONFLICT
+        self._keys = frozenset(self._cells)
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.where}: {cause}")
@@ -126,7 +127,7 @@ class Row:
         """The error for a row with no value in any of these columns."""
         if self.has(*names):
             return self.error(f"`{self.column(*names)}` is empty")
-        columns = [column for _, column in self._candidates(names)]
+        columns = [column for role in names for column in (self.columns.of(role) if self.columns else (role,))]
         if len(columns) > 4:  # Of many usual names, the roles' own and one other are enough to show.
             columns = sorted({*names, next(column for column in columns if column not in names)})
         found = ", ".join(map(_shown, self.headers[:12]))
@@ -137,7 +138,7 @@ class Row:
         return self.error(f"expected a column named {wanted}, but found {found}{way_out}")
 
     def has(self, *names: str) -> bool:
-        return any(self._cell(column) is not _ABSENT for _, column in self._candidates(names))
+        return any(self._cell(column) is not _ABSENT for role in names for column in self._present(role))
 
     def is_named(self, role: str) -> bool:
         """Whether the user said which column plays this role."""
@@ -170,7 +171,7 @@ class Row:
 
     def texts(self, *names: str) -> Iterator[tuple[str, str]]:
         """Those of these columns that hold text, with it."""
-        cells = {column: self._cell(column) for _, column in self._candidates(names)}
+        cells = {column: self._cell(column) for role in names for column in self._present(role)}
         return ((column, cell) for column, cell in cells.items() if isinstance(cell, str) and cell)
 
     def says_missing(self, name: str) -> bool:
@@ -252,7 +253,7 @@ class Row:
         """A role, its column and the cell. If all are blank, the column is the first that is there."""
         blank = None
         for role in names:
-            for column in self.columns.of(role) if self.columns else (role,):
+            for column in self._present(role):
                 if (cell := self._cell(column)) is _ABSENT:
                     continue
                 if cell is _CONFLICT:
@@ -262,8 +263,8 @@ class Row:
                 blank = blank or column
         return names[0], blank or names[0], None
 
-    def _candidates(self, names: tuple[str, ...]) -> list[tuple[str, str]]:
-        return [(name, column) for name in names for column in (self.columns.of(name) if self.columns else (name,))]
+    def _present(self, role: str) -> Sequence[str]:
+        return _among(tuple(self.columns.of(role)), self._keys) if self.columns else (role,)
 
     def _cell(self, column: str) -> object:
         """Dots lead into objects and lists, unless a column has the whole name."""
@@ -271,6 +272,12 @@ class Row:
             return cell
         first, *path = column.split(".")
         return _nested(self._cells.get(column_key(first), _ABSENT), path)
+
+
+@lru_cache(maxsize=1024)  # Most rows of a file have the same columns.
+def _among(columns: tuple[str, ...], keys: frozenset[str]) -> list[str]:
+    """The columns that a row with these column keys may have. A dotted name may lie inside one of its cells."""
+    return [column for column in columns if column_key(column) in keys or "." in column]
 
 
 def _nested(cell: object, path: list[str]) -> object:
