@@ -19,7 +19,7 @@ from bench.peers.processes import PeerProcesses, Process
 from bench.peers.results import Entry, Results
 from bench.peers.table import markdown, ratios
 from bench.peers.workers.protocol import TAU_GRID, DecodeClock, Order, Pace, run_one_tau
-from bench.peers.workloads import CPU_WORKLOADS, FASTEST, WORKLOADS, Workload
+from bench.peers.workloads import CPU_WORKLOADS, FASTEST, START, WORKLOADS, Workload
 
 CONDITIONS = {"processor": "Abacus", "threads": 1}
 SMALL = Workload("W", "W", "small", "owner/model", 8, 2, 5, 1, {FASTEST: 1.5})
@@ -181,7 +181,7 @@ def test_the_published_results_are_read_by_name_and_saved_by_label(tmp_path):
     assert results.entries["sweep"][ENGINE].seconds == published["entries"]["W1"][ENGINE]["seconds"]
     assert "| sweep (W1) | " in markdown(results)
     results.save()
-    measured = {label: published["workloads"][label] for label in published["entries"]}
+    measured = {label: published["workloads"][label] for label in published["entries"] if label != START}
     assert json.loads(path.read_bytes()) == published | {"workloads": measured}
 
 
