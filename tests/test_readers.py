@@ -201,7 +201,13 @@ def test_latex_with_single_backslashes_is_read_as_it_was_meant(prompts_in, meant
     assert prompts_in("p.jsonl", f'{{"prompt": "{meant}"}}')[0].prompt == meant
 
 
-@pytest.mark.parametrize("text", ["one\nequals one", "a\n\tto = 1", "costs $5\nor $6", "1.\nnot so"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("one\nequals one", "a\n\tto = 1", "1.\nnot so"),
+        *("costs $5\nor $6", "d) $4\ne) $5", "d. 4$\ne. 5$", "It is $4,\nnot $5", "$4\tto $5"),
+    ],
+)
 def test_a_real_line_break_or_tab_stays(prompts_in, text):
     assert prompts_in("p.jsonl", json.dumps({"prompt": text}))[0].prompt == text
 

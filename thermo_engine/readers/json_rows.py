@@ -34,10 +34,11 @@ _SURE_COMMAND = (
     r"|\neq(?<=[\w)} ]\neq)(?= ?(?:[-\\\f]|\d+(?![:.)]\s|\d)|[a-z]\b))"
     r"|\t(?<![\n\t]\t)(?:anh?(?= ?[(^\\\t\d]| [a-zA-Z]\b)|o(?= ?(?:\\|\d)))"
 )
-_SHORT_COMMAND = r"(?:\n(?:eq?|u|ot|eg|mid)|\t(?:anh?|au|op?|riangle))(?![A-Za-z])"
+_SHORT_COMMAND = r"(?:\n(?:eq?(?![.):])|u|ot|eg|mid)|\t(?:anh?|au|op?|riangle))(?![A-Za-z])"
 _SWALLOWED = re.compile(rf"(?:{_SURE_COMMAND})(?![A-Za-z])")
 _IN_LINE = rf"(?:[^$\n\t]|{_SHORT_COMMAND}){{1,200}}?"
-_FORMULA = re.compile(rf"(?<!\$)\${_IN_LINE}\$|\\\({_IN_LINE}\\\)|\\boxed\{{{_IN_LINE}\}}")
+# As in Pandoc, a dollar sign before a digit begins a price, and never ends a formula.
+_FORMULA = re.compile(rf"(?<!\$)\${_IN_LINE}\$(?!\d)|\\\({_IN_LINE}\\\)|\\boxed\{{{_IN_LINE}\}}")
 
 
 def with_backslashes(text: str) -> str:
