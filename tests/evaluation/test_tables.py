@@ -45,6 +45,20 @@ def test_a_runs_traces_as_a_table_give_the_runs_report(tmp_path):
     assert set(column(Report(folder, rows), "between_runs", "difference")) == {0}
 
 
+@pytest.mark.parametrize("answer", [None, "2"])
+def test_a_cancelled_trace_costs_its_tokens_and_has_no_part_in_a_vote(answer):
+    """The one low-τ trace that finished has all of that vote, so the problem is easy, and its answer wins."""
+    traces = [(0.9, "1", "stop"), *[(0.9, answer, "cancelled")] * 2, *[(1.1, "2", "stop")] * 2]
+    rows = [
+        {"id": "p", "n_tokens": 10, "tau": tau, "answer": given, "correct": given == "1", "finish_reason": ending}
+        for tau, given, ending in traces
+    ]
+    report = Report(rows)
+    assert column(report, "votes", "accuracy", vote="difficulty") == [1]
+    assert column(report, "vote_curve", "accuracy", k=2) == [pytest.approx(0.3)]  # 2 of 10 pairs, and half of 2 ties.
+    assert column(report, "methods", "tokens") == [50]
+
+
 @pytest.mark.parametrize("kind", ["frame", "generator", "csv", "jsonl", "parquet"])
 def test_a_table_may_come_in_any_form(tmp_path, kind):
     rows = traces({"a": (0.5, 10), "b": (0.7, 20)})

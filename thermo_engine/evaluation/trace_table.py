@@ -110,7 +110,8 @@ class _Reader:
         prompt, shown = row.value("prompt"), row.text("gold") if isinstance(gold, str | int | float) else None
         problem = Problem(id_, prompt if isinstance(prompt, list) else str(prompt or ""), shown, row.text("level"))
         names = {"id": id_, "method": method or _ONLY_METHOD}
-        traces = [self._trace(trace, group, names, is_judged) for trace in group.traces if _has_started(trace)]
+        started = (trace for trace in group.traces if trace.is_finished or trace.n_tokens != 0)
+        traces = [self._trace(trace, group, names, is_judged) for trace in started]
         given = to_grade.text if to_grade and isinstance(gold, str | None) else gold
         return _Entry(row.where, problem, names["method"], to_grade, given, not is_judged or row.has("answer"), traces)
 
@@ -135,12 +136,13 @@ class _Reader:
             answer = _own_answer(row)
         else:
             raise row.missing("text")
-        if (tau := row.number("tau")) is not None and tau <= 0:
-            raise row.error(f"`{row.column('tau')}` must be above 0, not {tau:g}")
+        tau = trace.tau
         if self._has_tau.setdefault(names["method"], tau is not None) != (tau is not None):
             raise row.error(f"only some traces of {names['method']} have a `tau`; give it for all, or for none")
-        tau, n_tokens, logprobs = tau or 1.0, _tokens(row), trace.logprobs
-        ending = "length" if trace.is_cut_off else trace.ending or "stop"
+        if (n_tokens := trace.n_tokens) is None:
+            raise row.missing("n_tokens")
+        tau, logprobs = tau or 1.0, trace.logprobs
+        ending = "cancelled" if not trace.is_finished else "length" if trace.is_cut_off else trace.ending or "stop"
         if self._judge.weight:
             read = {"text": trace.text, "answer": spelt(answer), "tau": tau, "n_tokens": n_tokens, "logprobs": logprobs}
             weight: float | None = self._judge.weigh(row.as_dict() | names | read | {"finish_reason": ending})
@@ -174,7 +176,8 @@ class _Grader:
             if gold is not None:
                 correct = self._judge.is_right(trace.answer, gold, trace.text, self._equivalence)
                 key = answer and self._equivalence.key(answer)
-            pool = None if answer is None else self._pools.setdefault(key, len(self._pools))
+            votes = answer is not None and trace.ending != "cancelled"
+            pool = self._pools.setdefault(key, len(self._pools)) if votes else None
             slot = id_, entry.method, variant, self._samples[id_, entry.method, variant]
             self._samples[slot[:3]] += 1
             grade = Grade(*slot, answer, bool(correct), pool, trace.ending, trace.n_tokens, len(table.texts))
@@ -190,20 +193,8 @@ class _Grader:
         return place
 
 
-def _has_started(trace: TraceRow) -> bool:
-    return trace.is_finished or _tokens(trace.row) > 0
-
-
 def _own_answer(row: Row) -> str | None:
     return None if row.says_missing("answer") or (answer := row.answer("answer")) == "ERR" else answer
-
-
-def _tokens(row: Row) -> int:
-    if (count := row.count("n_tokens")) is not None:
-        return count
-    if not isinstance(token_ids := row.structure("token_ids"), list):
-        raise row.missing("n_tokens")
-    return len(token_ids)
 
 
 def _weight(row: Row) -> float | None:

@@ -1,6 +1,5 @@
 """Gathers recorded traces by problem, with what a vote needs of each."""
 
-import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -109,10 +108,8 @@ def _read(trace: TraceRow, group: TraceGroup, task: Task, options: Choices, rule
         answer, sign = trace.answer(task, options), _sign(trace)
         if sign == "cut off":
             plain = extract_answer(trace.text, task, truncated=True, options=options)
-    tau = _tau(row, is_needed="tau" in rule.needs and group.layout != "samples" and bool(trace.text or has_answer))
-    sample, n_tokens = row.count("sample"), row.count("n_tokens")
-    if n_tokens is None and isinstance(token_ids := row.value("token_ids"), list):
-        n_tokens = len(token_ids)
+    tau = _tau(trace, is_needed="tau" in rule.needs and group.layout != "samples" and bool(trace.text or has_answer))
+    sample, n_tokens = row.count("sample"), trace.n_tokens
     weight = rule.weigh(_facts(trace, tau, n_tokens, rule)) if trace.is_finished else None
     answer = None if answer == "ERR" or trace.ending == "error" else answer
     recorded = RecordedTrace(tau, -1 if sample is None else sample, answer, trace.is_finished, n_tokens, weight)
@@ -144,8 +141,8 @@ def _settled(readings: list[_Reading]) -> list[RecordedTrace]:
     return traces
 
 
-def _tau(row: Row, is_needed: bool) -> float:
-    tau = row.number("tau")
+def _tau(trace: TraceRow, is_needed: bool) -> float:
+    row, tau = trace.row, trace.tau
     if tau is None and is_needed:
         if row.has("tau"):
             raise row.missing("tau")
@@ -153,8 +150,6 @@ def _tau(row: Row, is_needed: bool) -> float:
             "there is no `tau`; "
             f"name its column with {column_option('tau', 'NAME')}, or use {option('vote', 'majority')}"
         )
-    if tau is not None and not 0 < tau < math.inf:
-        raise row.error(f"`tau` must be above 0, not {tau:g}")
     return tau or 1.0
 
 

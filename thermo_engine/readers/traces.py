@@ -1,5 +1,6 @@
 """The one reader of recorded traces, ours or another engine's. It gives each row's traces, and counts a copy once."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -58,6 +59,18 @@ class TraceRow:
     def ending(self) -> str:
         reason = self.row.value("finish_reason")
         return str((reason.get("type") if isinstance(reason, dict) else reason) or "").strip().lower()
+
+    @property
+    def tau(self) -> float | None:
+        if (tau := self.row.number("tau")) is not None and not 0 < tau < math.inf:
+            raise self.row.error(f"`{self.row.column('tau')}` must be above 0, not {tau:g}")
+        return tau
+
+    @property
+    def n_tokens(self) -> int | None:
+        if (count := self.row.count("n_tokens")) is not None:
+            return count
+        return len(token_ids) if isinstance(token_ids := self.row.structure("token_ids"), list) else None
 
     @property
     def is_cut_off(self) -> bool:

@@ -80,10 +80,15 @@ def _grid(sweep: MethodGrades, grades: list[Grade]) -> list[list[bool]]:
     return [[_is_right(grades, tally.ranking_under(theta).leader) for tally in tallies] for theta in THETAS]
 
 
+def _finished(grades: list[Grade]) -> dict[int, Grade]:
+    """By their places. A cancelled trace has no part in a vote, not even as one that gave no answer."""
+    return {index: grade for index, grade in enumerate(grades) if grade.finish_reason != "cancelled"}
+
+
 def _pools(grades: list[Grade], voters: Sequence[Voter]) -> dict[int | None, list[int]]:
     """The traces with each answer, by rank. A pool goes by its first trace to launch, whose answer the vote shows."""
     members = defaultdict(list)
-    for index in sorted(range(len(grades)), key=lambda index: voters[index].rank):
+    for index in sorted(_finished(grades), key=lambda index: voters[index].rank):
         members[grades[index].pool].append(index)
     return {
         None if pool is None else min(traces, key=lambda index: voters[index].position): traces
@@ -124,7 +129,9 @@ def stopped_early(sweep: MethodGrades, early_stop: EarlyStop, rule: VoteRule) ->
     right, tokens = np.zeros(len(sweep.grades)), np.zeros(len(sweep.grades))
     with Equivalence("text") as equivalence:  # The answers are pooled already, so a pool's number can stand for them.
         for problem, grades in enumerate(sweep.grades):
-            ballots = {index: None if grade.pool is None else str(grade.pool) for index, grade in enumerate(grades)}
+            ballots = {
+                index: None if each.pool is None else str(each.pool) for index, each in _finished(grades).items()
+            }
             tracker = VoteTracker(sweep.taus(grades), [grade.sample for grade in grades], rule, equivalence, early_stop)
             tokens[problem] = sum(grades[index].n_tokens for index in tracker.replay(ballots))
             right[problem] = _is_right(grades, tracker.winning_trace())
