@@ -186,6 +186,12 @@ def test_cts_holds_the_other_setting_nearest_its_usual_value_and_says_so(tmp_pat
     assert analysis.summary[-1] == "The table by temperature has the traces at τ 1."
 
 
+def test_a_repeated_trace_counts_once(tmp_path):
+    (tmp_path / "t.csv").write_text("id,sample,text\np,0,One.\np,1,Two.\np,0,One.\n")
+    with pytest.warns(UserWarning, match="repeats an earlier one"):
+        assert [each.text for each in from_file(tmp_path / "t.csv")[0]] == ["One.", "Two."]
+
+
 def test_messages_in_a_table_from_standard_input_are_the_traces_prompt(monkeypatch):
     table = 'text\tmessages\nHello\t[{"role": "user", "content": "Hi"}]\n'
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(table.encode())))

@@ -25,6 +25,7 @@ from thermo_engine.readers import (
     read_rows,
     settings_of,
     traces_in,
+    traces_once,
 )
 from thermo_engine.readers.samples import REPLY_COLUMNS
 
@@ -99,7 +100,7 @@ def from_file(
     # A data set of prompts often has a reference reply under a name such as `output`.
     has_texts = first.has("text") and (first.is_named("text") or first.column("text") not in REPLY_COLUMNS)
     if has_texts or first.has("traces"):
-        traces, prompts = list(_from_groups(traces_in(rows))), []
+        traces, prompts = list(_from_groups(traces_once(rows, lambda group: group))), []
     else:
         columns.roles["id"] = [*filter(None, [columns.named.get("id", "id")])]  # As for any file of prompts.
         traces, prompts = None, prompts_in(rows)
