@@ -25,12 +25,16 @@ class Progress:
 
     def _begin(self, stage: str, total: int) -> None:
         self._stage, self._total = stage, total
-        self._done = self._tokens = self._ended_tokens = 0
+        self._done = self.tokens = self._ended_tokens = 0
         self._given: dict[tuple[str, int], int] = {}
         self._running = Counter[tuple[str, int]]()  # Each one's tokens so far.
         self._ended = Counter[str]()  # By prompt.
         self._began = time.monotonic()
         self._due = self._began + (0 if self._redraws else _LOG_SECONDS)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
 
     def show(self, stage: str, done: int, total: int = 0) -> None:
         """Says how far a stage is. A total of 0 is not known."""
@@ -56,7 +60,7 @@ class Progress:
         if self._given.get(trace):  # The tokens that a reply was given to begin with are not made here.
             self._given[trace] -= 1
         elif event.token_id is not None:
-            self._tokens, self._running[trace] = self._tokens + 1, self._running[trace] + 1
+            self.tokens, self._running[trace] = self.tokens + 1, self._running[trace] + 1
         if event.trace:
             self._done, self._ended[event.id] = self._done + 1, self._ended[event.id] + 1
             self._ended_tokens += self._running.pop(trace, 0)
@@ -65,7 +69,7 @@ class Progress:
     def close(self) -> None:
         """Ends the stage. Of one that made traces, a last line stays."""
         if self._bar is not None or (self._is_shown and self._done and not self._stage):
-            self._write(self._status(is_last=True))
+            self._write(self.status(is_last=True))
         if self._bar is not None:
             self._bar.close()
         self._bar, self._done = None, 0
@@ -79,7 +83,7 @@ class Progress:
     def _draw(self) -> None:
         if self._is_shown and (now := time.monotonic()) >= self._due:
             self._due = now + (_BAR_SECONDS if self._redraws else _LOG_SECONDS)
-            self._write(self._status())
+            self._write(self.status())
 
     def _write(self, status: str) -> None:
         if not self._redraws:
@@ -95,20 +99,20 @@ class Progress:
         self._bar.n = self._done
         self._bar.set_description_str(status)
 
-    def _status(self, is_last: bool = False) -> str:
-        done, total, seconds = self._done, self._total, time.monotonic() - self._began
+    def status(self, is_last: bool = False) -> str:
+        done, total, seconds = self._done, self._total, self.seconds
         if self._stage:
             left = f", about {_duration(seconds * (total - done) / done)} left" if 0 < done < total else ""
             return f"{self._stage}: {done:,}{f'/{total:,}' if total else ''}{left}"
         status = f"{done:,}/{total:,} traces"
         if is_last:
-            return f"{status}, {counted(self._tokens, 'token')}, in {_duration(seconds)}"
-        rate = self._tokens / max(seconds, 1e-3)
-        if not self._ended_tokens:
-            return f"{status}, {counted(self._tokens, 'token')}, {rate:,.0f} tokens/s"
+            return f"{status}, {counted(self.tokens, 'token')}, in {_duration(seconds)}"
+        rate = self.tokens / max(seconds, 1e-3)
+        if not (done and self._ended_tokens):
+            return f"{status}, {counted(self.tokens, 'token')}, {rate:,.0f} tokens/s"
         # Short traces end first, so the running ones are taken to be half done, if that makes traces longer.
-        length = max(self._ended_tokens / done, self._tokens / (done + len(self._running) / 2))
-        return f"{status}, {rate:,.0f} tokens/s, about {_duration((length * total - self._tokens) / rate)} left"
+        length = max(self._ended_tokens / done, self.tokens / (done + len(self._running) / 2))
+        return f"{status}, {rate:,.0f} tokens/s, about {_duration((length * total - self.tokens) / rate)} left"
 
 
 def _duration(seconds: float) -> str:

@@ -1,8 +1,8 @@
 """What `generate` shows a person: each variant's text as it is written, and then each prompt's result."""
 
 import contextlib
-import time
-from collections import Counter, deque
+import sys
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from thermo_engine.api.job import Job
+from thermo_engine.api.progress import Progress
 from thermo_engine.api.results import Piece, Result, Trace
 from thermo_engine.cli.terminal import print_table, print_vote, safe, stderr, stdout
 from thermo_engine.forecast import Forecast
@@ -99,7 +100,6 @@ def _shortened(text: Text, width: int) -> Text:
     return text
 
 
-_RATE_SECONDS = 3
 _TAIL = 300  # Characters kept of each trace's end.
 
 
@@ -114,16 +114,15 @@ class _Row:
 
 
 class LiveProgress:
-    """Shows the oldest prompt that has no result yet. It draws only in a terminal, and leaves nothing behind."""
+    """Shows the text of the oldest prompt that has no result yet, and the progress. A log gets only the progress."""
 
     def __init__(self, jobs: list[Job]) -> None:
         self._jobs = jobs
         self._samples = {job.id: job.options.n for job in jobs}
         self._done = 0
         self._rows: dict[str, dict[int, _Row]] = {}  # By prompt, then variant.
-        self._tokens = 0
-        self._began = time.monotonic()
-        self._history = deque([(self._began, 0)])
+        self._progress = Progress(shown=not sys.stderr.isatty())
+        self._progress.expect(jobs)
         self._last: Result | None = None
         self._live: Live | None = None
 
@@ -140,7 +139,7 @@ class LiveProgress:
 
     def add(self, piece: Piece) -> None:
         row = self._rows.setdefault(piece.id, {}).setdefault(piece.index // self._samples[piece.id], _Row())
-        self._tokens += piece.token_id is not None
+        self._progress.add(piece)
         row.tokens += piece.token_id is not None
         tail = (row.tails.get(piece.index, "") + piece.text)[-_TAIL:]
         if piece.trace is None:
@@ -155,14 +154,15 @@ class LiveProgress:
         self.__exit__()
         if result:
             self._rows.pop(result.id, None)
+            self._progress.add(result)
             self._done, self._last = self._done + 1, result
         yield
         self.__enter__()
 
     def print_summary(self) -> None:
         if self._last:
-            seconds = time.monotonic() - self._began
-            speed = f"{self._tokens:,} tokens in {seconds:.1f} s, {self._tokens / seconds:,.0f} tokens/s"
+            tokens, seconds = self._progress.tokens, self._progress.seconds
+            speed = f"{tokens:,} tokens in {seconds:.1f} s, {tokens / seconds:,.0f} tokens/s"
             settings = "{backend}, {dtype}, tau-from {tau_from}, seed {seed}".format(**self._last.settings)
             stderr.print(Text(f"{speed} ({settings})", "dim"))
 
@@ -183,19 +183,10 @@ class LiveProgress:
         return Group(table, self._status())
 
     def _status(self) -> Text:
-        now = time.monotonic()
-        self._history.append((now, self._tokens))
-        while len(self._history) > 2 and now - self._history[0][0] > _RATE_SECONDS:
-            self._history.popleft()
-        since, tokens = self._history[0]
-        rate = (
-            f"{(self._tokens - tokens) / max(now - since, 1e-3):,.0f} tokens/s"
-            if self._tokens
-            else "reading the prompt"
-        )
         prompts = f"prompt {self._done + 1} of {len(self._jobs)} · " if len(self._jobs) > 1 else ""
-        rest = f" · {prompts}{self._tokens:,} tokens · {now - self._began:.0f} s · Ctrl-C shows what there is"
-        return Text.assemble((rate, "bold cyan"), (rest, "dim"), no_wrap=True, overflow="ellipsis")
+        status = self._progress.status() if self._progress.tokens else "reading the prompt"
+        rest = f" · {prompts}Ctrl-C shows what there is"
+        return Text.assemble((status, "bold cyan"), (rest, "dim"), no_wrap=True, overflow="ellipsis")
 
 
 def _tail(row: _Row, width: int) -> Text:
