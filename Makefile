@@ -4,6 +4,7 @@ HEADERS = $(shell find csrc -name '*.h')
 COMPILE = -std=c++17 -ffp-contract=off -fno-math-errno -pthread -Wall -Wextra -Werror -shared -fPIC -fvisibility=hidden
 PYBIND = -isystem $(shell $(PYTHON) -c 'import pybind11; print(pybind11.get_include())')
 NATIVE = $(PYBIND) -isystem $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
+SCRIPTS = $(dir $(shell $(PYTHON) -c 'import sys; print(sys.executable)'))
 OTHER_BUILD = $(PYTHON) -m pytest -p tests.kernels.other_build
 ARM = build/arm-root
 REPORT ?= build/gpu-check.md
@@ -19,7 +20,8 @@ lint:
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
-	$(dir $(shell $(PYTHON) -c 'import sys; print(sys.executable)'))clang-format --dry-run --Werror $(CPP) $(HEADERS)
+	$(SCRIPTS)lint-imports --no-cache
+	$(SCRIPTS)clang-format --dry-run --Werror $(CPP) $(HEADERS)
 
 # A checkout that is not installed is installed first, from what the environment already has.
 gpu-check:

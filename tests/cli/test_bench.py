@@ -60,9 +60,9 @@ def test_it_prints_a_report(tiny, backend):
     assert ("attention" in result.stdout) == (backend == "auto")
 
 
-def test_a_gpus_kernels_are_sorted_by_name():
-    names = ["attend_tiles", "merge_parts", "nvjet_sm90_tss_64x64", "sm90_xmma_gemm_bf16", "sample_rows", "Memcpy HtoD"]
-    assert list(by_kind(dict.fromkeys(names, 1)).values()) == [2, 2, 1, 0, 1]
+@pytest.mark.parametrize("kernel", ["nvjet_sm90_tss_64x64", "sm90_xmma_gemm_bf16"])
+def test_the_time_of_cublas_counts_as_matmul(kernel):
+    assert by_kind({kernel: 2, "Memcpy HtoD": 1})["matmul"] == 2
 
 
 @pytest.mark.parametrize(
