@@ -30,7 +30,7 @@ class ModelKeywords(TypedDict, total=False):
         Option(
             MODEL,
             None,
-            "A PEFT LoRA adapter to merge into the weights, or none to run them without one that lies beside them.",
+            "A PEFT LoRA adapter to merge into the weights, or none to ignore an adapter in the model's folder.",
             metavar="DIR|none",
         ),
     ]
@@ -51,7 +51,8 @@ class ModelKeywords(TypedDict, total=False):
     ]
     dtype: Annotated["str | torch.dtype", Option(MODEL, "auto", "The precision.", check=_dtype, flag=Dtype)]
     kv_cache_dtype: Annotated[
-        Literal["auto", "int8"], Option(MODEL, "auto", "int8 halves the KV cache, at a small cost in precision.")
+        Literal["auto", "int8"],
+        Option(MODEL, "auto", "int8 halves the KV cache. At worst, its noise is as large as changing τ by 0.02."),
     ]
     kv_cache: Annotated[
         str | int | None,
@@ -64,7 +65,7 @@ class ModelKeywords(TypedDict, total=False):
             metavar="SIZE",
         ),
     ]
-    threads: Annotated[int | None, Option(MODEL, None, "CPU threads.", least=1, most=1024, unset="one a usable core")]
+    threads: Annotated[int | None, Option(MODEL, None, "CPU threads.", least=1, most=1024, unset="all usable cores")]
 
 
 MODEL_OPTIONS = declared(ModelKeywords)

@@ -326,7 +326,9 @@ class GenerateKeywords(TraceKeywords, total=False):
         ),
     ]
     beta: Annotated[float, Option(VOTING, VoteRule.beta, "On a hard problem, a trace's vote weighs exp(β·τ).")]
-    low: Annotated[int | None, Option(VOTING, None, "How many τ count as low.", unset="half of them", metavar="K")]
+    low: Annotated[
+        int | None, Option(VOTING, None, "How many τ count as low.", unset="half, rounded down", metavar="K")
+    ]
     early_stop: Annotated[
         EarlyStop,
         Option(

@@ -133,8 +133,6 @@ class Report:
         except InputError as error:
             warn(f"only the tables are exported, since {error.template}")
             return {}
-        from thermo_engine.evaluation.report.charts import draw_analysis
-
         runs = [run["run"] for run in self.runs]
         folders = [*dict.fromkeys([*runs, *self.analyses])]
         endings = {run: f"_{number}" if folders[1:] else "" for number, run in enumerate(folders, 1)}
@@ -147,7 +145,7 @@ class Report:
                     files[f"{name}{endings[run]}.{suffix}"] = image
             for run, each in ((run, each) for run, found in self.analyses.items() for each in found):
                 try:
-                    files[f"{each.kind}{endings[run]}.{suffix}"] = draw_analysis(each, suffix)
+                    files[f"{each.kind}{endings[run]}.{suffix}"] = charts.draw_analysis(each, suffix)
                 except (LookupError, TypeError, ValueError) as error:
                     raise InputError(f"the {each.kind} analysis of {run} is damaged ({error}); run it again") from None
         return files
