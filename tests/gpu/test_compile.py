@@ -16,13 +16,12 @@ OTHERS = [f"{model}:bfloat16" for model in ("qwen3-0.6b", "hunyuan-1.8b", "smoll
 # Compiling is slow. Every shape meets sm_90, and sm_86, which stands for sm_80 and sm_89: it has the same tensor-core
 # instructions, and no more shared memory. The rest meet the shapes that need the most. The kernels for attention
 # entropy and large key biases (`all`) meet each kind of tensor core once.
-FIRST = {90: [QWEN, HYBRID, INT8]}
-REST = {
+CASES = {
     75: [f"{R1}:all", QWEN, HYBRID],
     80: [R1, QWEN],
     86: [f"{R1}:all", f"{FLOAT32}:all", QWEN, HYBRID, INT8, *OTHERS],
     89: [R1, QWEN],
-    90: [f"{R1}:all", FLOAT32, *OTHERS],
+    90: [f"{R1}:all", FLOAT32, QWEN, HYBRID, INT8, *OTHERS],
     100: [f"{R1}:all", QWEN],
     120: [f"{R1}:all", FLOAT32],
 }
@@ -52,10 +51,10 @@ ALL_BUILDS[INT8] = BUILDS + Counter(["spread_queries"])
 ALL_BUILDS[HYBRID] = BUILDS + Counter(["convolve_heads", "walk_slabs", "gate_heads", "write_records", "widen_blocks"])
 
 
-@pytest.mark.parametrize("by_arch", [FIRST, pytest.param(REST, marks=pytest.mark.slow)], ids=["sm_90", "rest"])
-def test_kernels_compile_and_fit(by_arch):
+@pytest.mark.slow
+def test_kernels_compile_and_fit():
     wanted = defaultdict(list)
-    for arch, its_cases in by_arch.items():
+    for arch, its_cases in CASES.items():
         for case in its_cases:
             wanted[case, arch < 80].append(arch)  # A GPU with no tensor cores gets other tiles.
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -63,7 +62,7 @@ def test_kernels_compile_and_fit(by_arch):
     command = [sys.executable, "-m", "tests.gpu.compile_kernels", *cases]
     lines = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]).splitlines()
     builds = [json.loads(line) for line in lines]
-    for arch, its_cases in by_arch.items():
+    for arch, its_cases in CASES.items():
         for case in its_cases:  # No τ, length or batch size needs a build of its own.
             kernels = Counter(build["kernel"] for build in builds if (build["arch"], build["case"]) == (arch, case))
             assert kernels == ALL_BUILDS.get(case, BUILDS), (arch, case)
