@@ -66,9 +66,9 @@ void with_cache_type(int bytes, const Body& body) {
 
 template <class T>
 Matrix<T> checked_matrix(py::handle blocks_in, py::handle scales_in, int64_t depth) {
-  const Array<T> blocks("matrix", blocks_in, {kAny, ceil_div(depth, kSide), 2, kBlock});
-  const Array<float> scales("scales", scales_in, {blocks[0], ceil_div(depth, kGroup), kSlab}, !kScaled<T>);
-  return {blocks.data(), scales.data(), blocks[0], blocks[1]};
+  const Array<T> blocks("matrix", blocks_in, {2, kAny, ceil_div(depth, kSide), kBlock});
+  const Array<float> scales("scales", scales_in, {blocks[1], ceil_div(depth, kGroup), kSlab}, !kScaled<T>);
+  return {blocks.data(), scales.data(), blocks[1], blocks[2]};
 }
 
 template <class T>

@@ -43,7 +43,8 @@ constexpr int block_index(int depth, int column) {
 // A slab is kSlab output columns, a chunk is kSide inputs, and a group is the inputs that share a scale.
 constexpr int kSlab = 2 * kSide, kGroupChunks = 16, kGroup = kGroupChunks * kSide;
 
-// Blocks as [slabs, chunks, 2], and for integers their scales as [slabs, groups, kSlab]. Padding is zero.
+// Blocks as [2, slabs, chunks], and for integers their scales as [slabs, groups, kSlab]. Padding is zero.
+// A slab's halves lie apart, since a processor fetches two streams from memory faster than one.
 template <class T>
 struct Matrix {
   T* data;
@@ -51,7 +52,9 @@ struct Matrix {
   int64_t slabs, chunks;
 
   int64_t groups() const { return ceil_div(chunks, kGroupChunks); }
-  T* block(int64_t slab, int64_t chunk, int half) const { return data + ((slab * chunks + chunk) * 2 + half) * kBlock; }
+  T* block(int64_t slab, int64_t chunk, int half) const {
+    return data + ((half * slabs + slab) * chunks + chunk) * kBlock;
+  }
   T& at(int64_t column, int64_t depth) const {
     return block(column / kSlab, depth / kSide, column / kSide % 2)[block_index<T>(depth % kSide, column % kSide)];
   }

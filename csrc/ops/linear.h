@@ -37,7 +37,7 @@ void pack(Pool& pool, const PackArgs& args, const Matrix<T>& matrix) {
         const float scale = convert_group(args.floats ? args.floats + first : widened, count, converted, kSide);
         if constexpr (kScaled<T>) matrix.scale(column, done / kGroup) = scale;
         T* to = &matrix.at(column, done);
-        for (int64_t strip = 0; strip < count; strip += kSide, to += 2 * kBlock) {
+        for (int64_t strip = 0; strip < count; strip += kSide, to += kBlock) {
           THERMO_UNROLL
           for (int i = 0; i < kSide; i += kTogether) std::memcpy(to + i * kSide, converted + strip + i, 4);
         }
@@ -58,6 +58,15 @@ inline void write_sums(const LinearArgs& args, int64_t slab, int64_t first_row, 
       store_up_to(args.out + (first_row + r) * args.columns + column, y, args.columns - column);
     }
   }
+}
+
+// Whether a loop that only waits for memory is faster with no prefetch instructions. On a Zen 3 it is, by a tenth.
+inline bool streams_best_unaided() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
 }
 
 // One group of one slab is multiplied by all the rows of a pass before the next, so the weights stream through once, in
@@ -87,6 +96,8 @@ void linear(Pool& pool, const LinearArgs& args, const Matrix<T>& matrix) {
     }
   });
 
+  const bool is_unaided = args.rows <= 2 && streams_best_unaided();
+  const int64_t half_size = matrix.slabs * matrix.chunks * kBlock;
   pool.run(passes.parts * matrix.slabs, [&](int64_t task, int) {
     const int64_t pass = task / matrix.slabs, slab = task % matrix.slabs;
     const int count = passes.size(pass);
@@ -95,8 +106,8 @@ void linear(Pool& pool, const LinearArgs& args, const Matrix<T>& matrix) {
     alignas(64) float all_sums[kTilesPerPass * kTileRows * kSlab];  // By tile, half and row.
     std::fill_n(all_sums, (bounds[count] - bounds[0]) * kSlab, 0.0f);
     // Each chunk of each tile fetches its part of what follows the group, so that memory is read evenly and in order.
-    // A single tile mostly waits for memory, and is a tenth faster if it fetches only two chunks ahead.
-    const int64_t part = ceil_div(2 * kBlock, count), ahead = count == 1 ? 2 : kChunks;
+    // A single tile mostly waits for memory, and is a tenth faster if it fetches only a few chunks ahead.
+    const int64_t part = is_unaided ? 0 : ceil_div(kBlock, count), ahead = count == 1 ? 4 : kChunks;
     const int64_t width = args.gated ? kSide : kSlab;
 
     for (int64_t group = 0; group < groups; ++group) {
@@ -105,10 +116,10 @@ void linear(Pool& pool, const LinearArgs& args, const Matrix<T>& matrix) {
       for (int i = 0; i < count; ++i) {
         const int64_t first_row = bounds[i];
         const int rows = bounds[i + 1] - first_row;
-        const T* const upcoming = weights + ahead * 2 * kBlock + i * chunks * part;
+        const T* const upcoming = weights + ahead * kBlock + i * chunks * part;
         const auto blocks = [=](int64_t chunk, int64_t half) {
-          if (half == 0) prefetch(upcoming + chunk * part, part);
-          return weights + (2 * chunk + half) * kBlock;
+          prefetch(upcoming + half * half_size + chunk * part, part);
+          return weights + half * half_size + chunk * kBlock;
         };
         const Strips<float> sums{all_sums + (first_row - bounds[0]) * kSlab, rows * kSide};
         const bool last = group + 1 == groups;

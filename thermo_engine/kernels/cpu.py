@@ -82,7 +82,7 @@ class CpuOperations(Operations[PackedMatrix, Tensor, Step]):
         else:
             columns = np.split(rows, np.cumsum(parts)[:-1])
         slabs, wide = int(columns[-1][-1]) // SLAB + 1, self.precision.dtype == "float32"
-        blocks = self._room_for(np.float32 if wide else np.int16, slabs, -(-inputs // SIDE), 2, SIDE * SIDE)
+        blocks = self._room_for(np.float32 if wide else np.int16, 2, slabs, -(-inputs // SIDE), SIDE * SIDE)
         scales = None if wide else self._room_for(np.float32, slabs, -(-inputs // _cpu.GROUP), SLAB)
         bias = np.zeros(slabs * SLAB, np.float32) if biased else None
         return PackedMatrix(self.native, blocks, scales, bias, columns, inputs, len(rows))
