@@ -21,7 +21,7 @@ from thermo_engine.kernels.machine import usable_memory
 from thermo_engine.kernels.step import Floats
 
 if TYPE_CHECKING:
-    from thermo_engine.kernels._cpu import Cpu
+    from thermo_engine.kernels import _cpu
 
 _WARM_UP_TOKENS = 4
 
@@ -211,7 +211,7 @@ def bytes_per_second(backend: Backend) -> float:
     return _best_rate(backend.device, read)
 
 
-def _native(backend: Backend) -> "Cpu | None":
+def _native(backend: Backend) -> "_cpu.Cpu | None":
     """The C++ kernels, if the back end runs on them."""
     return getattr(backend.ops, "native", None)
 
